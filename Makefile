@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV := .venv
+
+.PHONY: demo test lint benchmark stubs
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/towerfeed demo
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+	PYTHON=$(PYTHON) protos/generate.sh --check
+
+benchmark: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+stubs:
+	PYTHON=$(PYTHON) protos/generate.sh
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "towerfeed needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,95 @@
+"""How both paths are secured, and how gRPC is set up at each end."""
+
+import functools
+import hashlib
+import ssl
+import tempfile
+from dataclasses import dataclass, field
+
+import grpc
+
+from towerfeed_protos.limits import MESSAGE_BYTES_MAX
+
+DEFAULT_PORT = 7460
+# gRPC answers pings on its own threads, so a peer that holds the GIL for minutes is alive and a frozen one is not.
+PING_INTERVAL_S = 3
+PING_TIMEOUT_S = 8
+# How long a new connection has to show its token.
+HANDSHAKE_TIMEOUT_S = 5
+
+_BOTH_ENDS = [
+    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.keepalive_time_ms", PING_INTERVAL_S * 1000),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_S * 1000),
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_S * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+SERVER_OPTIONS = [
+    *_BOTH_ENDS,
+    ("grpc.so_reuseport", 0),  # or a second service shares the port in silence
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.server_handshake_timeout_ms", HANDSHAKE_TIMEOUT_S * 1000),
+    ("grpc.max_connection_idle_ms", HANDSHAKE_TIMEOUT_S * 1000),
+]
+_CLIENT_OPTIONS = [
+    *_BOTH_ENDS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.enable_retries", 0),
+]
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What a client needs to be let in, and to know whom it is talking to."""
+
+    token: str = field(repr=False)
+    tls_ca: str | None = None  # PEM
+    tls_name: str | None = None  # what the certificate must be for, on both paths
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        # A digest has one length and is valid metadata, whatever the token.
+        return hashlib.sha256(self.token.encode(errors="surrogateescape")).digest()
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str]]:
+        return (("authorization", f"Bearer {self.digest.hex()}"),)
+
+    def channel(self, address: str) -> grpc.Channel:
+        if self.tls_ca is None:
+            return grpc.insecure_channel(address, _CLIENT_OPTIONS)
+        options = [*_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)]
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(self.tls_ca.encode()), options)
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if self.tls_ca is None:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(cadata=self.tls_ca)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the service's own certificate may stand for its CA
+        return context
+
+
+def server_tls_context(pem: str) -> ssl.SSLContext:
+    """From a key and its certificates."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.NamedTemporaryFile("w") as file:  # ssl reads keys only from files; this one is its owner's alone
+        file.write(pem)
+        file.flush()
+        context.load_cert_chain(file.name, password="")  # or it would prompt for one
+    return context
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,27 @@
+"""The limits that docs/guarantees.md states."""
+
+from towerfeed_protos.errors import LimitError
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+RECORD_BYTES_MAX = 1 * GIB
+INFLATED_SHARD_BYTES_MAX = 64 * GIB
+STEP_BYTES_MAX = 4 * GIB  # one rank's part
+HEADER_BYTES_MAX = 32 * MIB
+PIPELINE_BYTES_MAX = 128 * MIB
+MESSAGE_BYTES_MAX = 2 * PIPELINE_BYTES_MAX  # a pipeline and its list of shards
+BATCH_SIZE_MAX = 1 << 20
+SHARDS_MAX = 500_000
+RANKS_MAX = 4096
+TOWERS_MAX = 1024
+JOBS_MAX = 256
+SKIPPED_RECORDS_MAX = 1_000_000
+
+# A rank may fetch this many steps past the last that the slowest rank has received.
+LEAD_STEPS = 32
+
+
+def check_bytes(what: str, size_bytes: int, limit_bytes: int, remedy: str) -> None:
+    if size_bytes > limit_bytes:
+        raise LimitError(f"{what} is {size_bytes:,} bytes, over the limit of {limit_bytes:,}. {remedy}")

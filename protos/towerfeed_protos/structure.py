@@ -1,0 +1,103 @@
+"""Takes nested elements apart into leaves, and puts them together again."""
+
+import collections
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.v1 import rows_pb2
+
+_Kind = rows_pb2.Structure
+
+
+class Structure(NamedTuple):
+    """How leaves nest. As in tf.data, tuples and dicts nest, and a list is a leaf."""
+
+    kind: int
+    name: str = ""
+    keys: tuple[str | int, ...] = ()
+    children: tuple["Structure", ...] = ()
+
+    def pack(self, leaves: Iterable[Any]) -> Any:
+        return self._pack(iter(leaves))
+
+    def _pack(self, leaves: Iterator[Any]) -> Any:
+        if self.kind == _Kind.LEAF:
+            return next(leaves)
+        if self.kind == _Kind.NONE:
+            return None
+        values = [child._pack(leaves) for child in self.children]
+        if self.kind == _Kind.DICT:
+            return dict(zip(self.keys, values, strict=True))
+        return tuple(values) if self.kind == _Kind.TUPLE else _named_tuple(self.name, self.keys)(*values)
+
+    def paths(self, prefix: str = "element") -> list[str]:
+        """How a user would write each leaf, such as element['image']."""
+        if self.kind == _Kind.LEAF:
+            return [prefix]
+        keys = self.keys or range(len(self.children))
+        return [p for key, child in zip(keys, self.children, strict=True) for p in child.paths(f"{prefix}[{key!r}]")]
+
+    def to_proto(self) -> rows_pb2.Structure:
+        return rows_pb2.Structure(
+            kind=_Kind.Kind.Name(self.kind),
+            name=self.name,
+            keys=map(json.dumps, self.keys),
+            children=[child.to_proto() for child in self.children],
+        )
+
+    @staticmethod
+    def from_proto(proto: rows_pb2.Structure) -> "Structure":
+        keys = tuple(map(json.loads, proto.keys))
+        return Structure(proto.kind, proto.name, keys, tuple(map(Structure.from_proto, proto.children)))
+
+
+LEAF = Structure(_Kind.LEAF)
+_NONE = Structure(_Kind.NONE)
+
+
+def flatten(element: Any) -> tuple[Structure, list[Any]]:
+    leaves: list[Any] = []
+    return _flatten(element, leaves), leaves
+
+
+def _flatten(element: Any, leaves: list[Any]) -> Structure:
+    if element is None:
+        return _NONE
+    if isinstance(element, tuple):
+        children = tuple([_flatten(child, leaves) for child in element])
+        if fields := getattr(element, "_fields", None):
+            return Structure(_Kind.NAMED_TUPLE, type(element).__name__, fields, children)
+        return Structure(_Kind.TUPLE, children=children)
+    if isinstance(element, Mapping):
+        if not (all(isinstance(key, str) for key in element) or all(isinstance(key, int) for key in element)):
+            raise PipelineError(f"A dict's keys must be all strings or all ints, not {list(element)!r}.")
+        keys = tuple(sorted(element))
+        return Structure(_Kind.DICT, keys=keys, children=tuple([_flatten(element[key], leaves) for key in keys]))
+    leaves.append(element)
+    return LEAF
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, fields: Any) -> Any:
+    # A look-alike of the user's class, since trainers unpickle nothing.
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def describe_difference(expected: rows_pb2.ElementSpec, found: rows_pb2.ElementSpec) -> str:
+    """Says why a row that looks like `found` cannot follow rows that look like `expected`."""
+    paths, found_paths = (Structure.from_proto(spec.structure).paths() for spec in (expected, found))
+    if expected.structure != found.structure:
+        return (
+            f"it holds {', '.join(found_paths)}, but earlier rows hold {', '.join(paths)}. "
+            "Return the same structure for every record."
+        )
+    path, before, now = next(c for c in zip(paths, expected.columns, found.columns, strict=True) if c[1] != c[2])
+    if before.dtype != now.dtype:
+        return f"{path} has dtype {now.dtype}, but {before.dtype} in earlier rows. Cast it to one dtype in a map."
+    return (
+        f"{path} has shape {tuple(now.shape)}, but {tuple(before.shape)} in earlier rows. "
+        "Resize, crop or pad it to one shape in a map."
+    )

@@ -1,0 +1,378 @@
+from towerfeed_protos.v1 import pipeline_pb2 as _pipeline_pb2
+from towerfeed_protos.v1 import rows_pb2 as _rows_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("protocol_version", "rejoin_timeout_s")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    REJOIN_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    rejoin_timeout_s: float
+    def __init__(self, protocol_version: _Optional[int] = ..., rejoin_timeout_s: _Optional[float] = ...) -> None: ...
+
+class RankMessage(_message.Message):
+    __slots__ = ("join", "progress", "leave", "unreachable")
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    join: Join
+    progress: Progress
+    leave: Leave
+    unreachable: int
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., unreachable: _Optional[int] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("protocol_version", "job", "rank", "world_size", "towers", "seed", "epochs", "pipeline", "position", "fingerprint", "join_timeout_s", "seeks", "member", "roster", "chunk_records")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOWERS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    JOIN_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    SEEKS_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    job: str
+    rank: int
+    world_size: int
+    towers: int
+    seed: int
+    epochs: int
+    pipeline: _pipeline_pb2.Pipeline
+    position: _pipeline_pb2.Position
+    fingerprint: _pipeline_pb2.Fingerprint
+    join_timeout_s: float
+    seeks: int
+    member: int
+    roster: Roster
+    chunk_records: int
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., towers: _Optional[int] = ..., seed: _Optional[int] = ..., epochs: _Optional[int] = ..., pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., position: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., join_timeout_s: _Optional[float] = ..., seeks: _Optional[int] = ..., member: _Optional[int] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., chunk_records: _Optional[int] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("attempt", "members")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    attempt: str
+    members: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, attempt: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("received", "barriers")
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    BARRIERS_FIELD_NUMBER: _ClassVar[int]
+    received: int
+    barriers: int
+    def __init__(self, received: _Optional[int] = ..., barriers: _Optional[int] = ...) -> None: ...
+
+class Leave(_message.Message):
+    __slots__ = ("step", "reason")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    reason: str
+    def __init__(self, step: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class RankUpdate(_message.Message):
+    __slots__ = ("roster", "plan", "spec", "workers", "manifests", "gone", "moved", "slowest", "warnings", "stops")
+    class WorkersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class MovedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MANIFESTS_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    STOPS_FIELD_NUMBER: _ClassVar[int]
+    roster: Roster
+    plan: Plan
+    spec: _rows_pb2.ElementSpec
+    workers: _containers.ScalarMap[int, str]
+    manifests: _containers.RepeatedCompositeFieldContainer[Manifest]
+    gone: _containers.RepeatedScalarFieldContainer[int]
+    moved: _containers.ScalarMap[int, int]
+    slowest: Progress
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    stops: _containers.RepeatedCompositeFieldContainer[Stop]
+    def __init__(self, roster: _Optional[_Union[Roster, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., workers: _Optional[_Mapping[int, str]] = ..., manifests: _Optional[_Iterable[_Union[Manifest, _Mapping]]] = ..., gone: _Optional[_Iterable[int]] = ..., moved: _Optional[_Mapping[int, int]] = ..., slowest: _Optional[_Union[Progress, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., stops: _Optional[_Iterable[_Union[Stop, _Mapping]]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("incarnation", "fingerprint", "steps_per_epoch")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    STEPS_PER_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    fingerprint: _pipeline_pb2.Fingerprint
+    steps_per_epoch: int
+    def __init__(self, incarnation: _Optional[int] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., steps_per_epoch: _Optional[int] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("epoch", "count", "after", "chunks", "workers", "starts", "counts")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    count: int
+    after: _pipeline_pb2.Position
+    chunks: _containers.RepeatedScalarFieldContainer[int]
+    workers: _containers.RepeatedScalarFieldContainer[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., after: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., chunks: _Optional[_Iterable[int]] = ..., workers: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ("step", "failure")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    failure: _pipeline_pb2.Failure
+    def __init__(self, step: _Optional[int] = ..., failure: _Optional[_Union[_pipeline_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("hello", "result", "advancing", "draining")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    ADVANCING_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    result: TaskResult
+    advancing: bool
+    draining: bool
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., result: _Optional[_Union[TaskResult, _Mapping]] = ..., advancing: bool = ..., draining: bool = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version", "name", "host", "pid", "address", "threads")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    name: str
+    host: str
+    pid: int
+    address: str
+    threads: int
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., threads: _Optional[int] = ...) -> None: ...
+
+class WorkerUpdate(_message.Message):
+    __slots__ = ("incarnation", "released", "tasks", "unloaded")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    UNLOADED_FIELD_NUMBER: _ClassVar[int]
+    incarnation: int
+    released: _containers.RepeatedScalarFieldContainer[int]
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    unloaded: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, incarnation: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., unloaded: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Task(_message.Message):
+    __slots__ = ("id", "job", "list", "index", "load", "chunk")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LIST_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    job: int
+    list: _pipeline_pb2.Source
+    index: IndexTask
+    load: LoadTask
+    chunk: ChunkTask
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[int] = ..., list: _Optional[_Union[_pipeline_pb2.Source, _Mapping]] = ..., index: _Optional[_Union[IndexTask, _Mapping]] = ..., load: _Optional[_Union[LoadTask, _Mapping]] = ..., chunk: _Optional[_Union[ChunkTask, _Mapping]] = ...) -> None: ...
+
+class IndexTask(_message.Message):
+    __slots__ = ("source", "shards")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    source: _pipeline_pb2.Source
+    shards: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
+    def __init__(self, source: _Optional[_Union[_pipeline_pb2.Source, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
+
+class LoadTask(_message.Message):
+    __slots__ = ("pipeline", "seed", "shards")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    pipeline: _pipeline_pb2.Pipeline
+    seed: int
+    shards: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
+    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., seed: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
+
+class ChunkTask(_message.Message):
+    __slots__ = ("chunk", "epoch", "start", "stop", "blame")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    BLAME_FIELD_NUMBER: _ClassVar[int]
+    chunk: int
+    epoch: int
+    start: int
+    stop: int
+    blame: str
+    def __init__(self, chunk: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., blame: _Optional[str] = ...) -> None: ...
+
+class TaskResult(_message.Message):
+    __slots__ = ("task", "seconds", "failure", "shards", "chunk", "warnings")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    task: int
+    seconds: float
+    failure: _pipeline_pb2.Failure
+    shards: ShardList
+    chunk: ChunkResult
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, task: _Optional[int] = ..., seconds: _Optional[float] = ..., failure: _Optional[_Union[_pipeline_pb2.Failure, _Mapping]] = ..., shards: _Optional[_Union[ShardList, _Mapping]] = ..., chunk: _Optional[_Union[ChunkResult, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ShardList(_message.Message):
+    __slots__ = ("shards",)
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
+    def __init__(self, shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
+
+class ChunkResult(_message.Message):
+    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    spec: _rows_pb2.ElementSpec
+    first_row: str
+    size_bytes: int
+    read_bytes: int
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("offset", "shard", "record", "failure", "skippable")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPABLE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    shard: bytes
+    record: int
+    failure: _pipeline_pb2.Failure
+    skippable: bool
+    def __init__(self, offset: _Optional[int] = ..., shard: _Optional[bytes] = ..., record: _Optional[int] = ..., failure: _Optional[_Union[_pipeline_pb2.Failure, _Mapping]] = ..., skippable: bool = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("workers", "jobs", "ended")
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    ended: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., ended: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("hello", "queued_bytes", "queued_chunks", "chunks_done", "draining")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_DONE_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    queued_bytes: int
+    queued_chunks: int
+    chunks_done: int
+    draining: bool
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., queued_bytes: _Optional[int] = ..., queued_chunks: _Optional[int] = ..., chunks_done: _Optional[int] = ..., draining: bool = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("name", "attempt", "phase", "world_size", "received", "enqueue_epoch", "dequeue_epoch", "leases_lost", "skipped_count", "skipped", "error")
+    class ReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    ENQUEUE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    DEQUEUE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LEASES_LOST_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    attempt: str
+    phase: str
+    world_size: int
+    received: _containers.ScalarMap[int, int]
+    enqueue_epoch: int
+    dequeue_epoch: int
+    leases_lost: int
+    skipped_count: int
+    skipped: _containers.RepeatedCompositeFieldContainer[SkippedRecord]
+    error: str
+    def __init__(self, name: _Optional[str] = ..., attempt: _Optional[str] = ..., phase: _Optional[str] = ..., world_size: _Optional[int] = ..., received: _Optional[_Mapping[int, int]] = ..., enqueue_epoch: _Optional[int] = ..., dequeue_epoch: _Optional[int] = ..., leases_lost: _Optional[int] = ..., skipped_count: _Optional[int] = ..., skipped: _Optional[_Iterable[_Union[SkippedRecord, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class SkippedRecord(_message.Message):
+    __slots__ = ("epoch", "shard", "record", "reason")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    shard: bytes
+    record: int
+    reason: str
+    def __init__(self, epoch: _Optional[int] = ..., shard: _Optional[bytes] = ..., record: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
