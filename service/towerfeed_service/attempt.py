@@ -1,0 +1,192 @@
+"""One gathering of a job's ranks, from its first listing to its last step."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from towerfeed_protos.errors import Error, PeerError, StateError, printable, to_failure
+from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Leave, LoadTask, Plan, Roster, SkippedRecord, Stop, Task
+from towerfeed_protos.v1.pipeline_pb2 import Stage
+from towerfeed_service.backlog import Backlog, Offer
+from towerfeed_service.catalog import Catalog, check_same_stream
+from towerfeed_service.gathering import Joiner
+from towerfeed_service.ledger import Ledger
+from towerfeed_service.outbox import Outbox
+from towerfeed_service.ranks import Ranks
+from towerfeed_service.sizing import Sizing
+from towerfeed_service.work import Chunk, Errand
+
+_log = logging.getLogger(__name__)
+_SKIPPED_LISTED_MAX = 1000
+_WARNINGS_MAX = 100
+
+
+class Attempt:
+    # These three exist once `planned` is true.
+    ledger: Ledger
+    backlog: Backlog
+    load: Errand
+
+    def __init__(
+        self, id: str, joiners: list[Joiner], outbox: Outbox, ids: Iterator[int], addresses: Mapping[int, str]
+    ):
+        self.id = id
+        self.number = next(ids)
+        self.join = joiners[0].join
+        self.name = self.join.job or id
+        self.ranks = Ranks(joiners, outbox, addresses)
+        self.catalog = Catalog(self.join.pipeline)
+        self.sizing = Sizing(self.join.chunk_records)
+        self.planned = False
+        self.error: Error | None = None
+        self.leases_lost = 0
+
+        self._outbox = outbox
+        self._ids = ids
+        self._start = min((joiner.join.position for joiner in joiners), key=lambda position: position.step)
+        self._stored = next((j.join.fingerprint for j in joiners if j.join.HasField("fingerprint")), None)
+        self._stop_step: int | None = None
+        self._spec_sent = False
+        self._unreceived_epochs: deque[int] = deque()  # of the steps from the slowest rank's next one on
+        self._skipped: deque[SkippedRecord] = deque(maxlen=_SKIPPED_LISTED_MAX)
+        self._skipped_count = 0
+        self._warned: set[str] = set()
+
+        roster = Roster(attempt=id, members=[joiner.join.member for joiner in joiners])
+        for update in self.ranks.updates():
+            update.roster.CopyFrom(roster)
+
+    @property
+    def needs_workers(self) -> bool:
+        return bool(self.ranks.present) and not self._stopped_by(self.ranks.slowest.received)
+
+    def plan(self, incarnation: int) -> None:
+        """Starts the stream, once the catalog is complete."""
+        join, pipeline = self.join, self.join.pipeline
+        fingerprint = self.catalog.fingerprint(join.seed)
+        if self._stored:
+            check_same_stream(self._stored, fingerprint)
+        if self._start.record >= fingerprint.records:
+            raise StateError(
+                f"The state stands at record {self._start.record} of {fingerprint.records}: it was altered."
+            )
+        epochs = join.epochs if join.HasField("epochs") else None
+        self.ledger = Ledger(pipeline, fingerprint.records, self._start, epochs, self._ids)
+        self.backlog = Backlog(self.ledger, self.sizing)
+        load = LoadTask(pipeline=pipeline, seed=join.seed, shards=self.catalog.shards)
+        self.load = Errand(task=Task(load=load), doing="loading the pipeline's functions")
+        self.planned = True
+
+        plan = Plan(incarnation=incarnation, fingerprint=fingerprint)
+        kinds = {stage.kind for stage in pipeline.stages}
+        if not pipeline.source.skip_bad_records and not kinds & {Stage.FILTER, Stage.UNBATCH}:
+            full, rest = divmod(fingerprint.records, pipeline.batch_size)
+            plan.steps_per_epoch = full + bool(rest and not pipeline.drop_remainder)
+        for update in self.ranks.updates():
+            update.plan.CopyFrom(plan)
+
+    def advance(self) -> list[Chunk]:
+        """Deals the steps that the gate lets through. Gives the chunks that no rank needs any more."""
+        self.ranks.settle()
+        if not self.planned:
+            return []
+        ledger = self.ledger
+        while ledger.step < self.ranks.gate and not self._stopped_by(ledger.step) and (step := ledger.cut()):
+            if not self._spec_sent and ledger.spec:
+                self._spec_sent = True
+                for update in self.ranks.updates():
+                    update.spec.CopyFrom(ledger.spec)
+            self._unreceived_epochs.append(step.epoch)
+            self.ranks.deal(step)
+        self._report_skipped()
+        if ledger.finished or ledger.error:
+            self._stop(ledger.step, ledger.error)
+        while len(self._unreceived_epochs) > max(0, ledger.step - self.ranks.slowest.received):
+            self._unreceived_epochs.popleft()
+        retired = ledger.retire(self.ranks.slowest.received)
+        for chunk in retired:
+            del self.backlog.live[chunk.id]
+        return retired
+
+    def offer(self, workers: int) -> Offer | None:
+        starved = self.ledger.step <= self.ranks.slowest.received
+        return self.backlog.offer(starved, not self._stopped_by(self.ledger.step), workers)
+
+    def leave(self, rank: int, leave: Leave) -> None:
+        self.ranks.remove(rank)
+        if self.ranks.present:
+            why = f" because of {leave.reason}" if leave.reason else ""
+            error = PeerError(
+                f"Rank {rank} of job {self.name!r} left before step {leave.step}{why}. "
+                "All ranks must take the same steps; start them again from the last saved state."
+            )
+            self._stop(leave.step, error, own=False)
+
+    def fail(self, error: Error) -> None:
+        """Stops every rank at once."""
+        if self.ranks.present:
+            _log.warning("Job %r failed: %s", self.name, error)
+            self.error = self.error or error
+            for rank in self.ranks.present.values():
+                self._outbox.refuse(rank.connection, error)
+            self.ranks.present.clear()
+
+    def warn(self, text: str) -> None:
+        _log.warning("Job %r: %s", self.name, text)
+        for update in self.ranks.updates():
+            update.warnings.append(text)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _WARNINGS_MAX:
+            self._warned.add(text)
+            self.warn(text)
+
+    def status(self) -> JobStatus:
+        if self.error:
+            phase = "failed"
+        elif self.ranks.present:
+            phase = "running" if self.planned else "indexing"
+        else:
+            phase = "finished"
+        status = JobStatus(
+            name=self.name,
+            attempt=self.id,
+            phase=phase,
+            world_size=self.join.world_size,
+            received={number: rank.received for number, rank in self.ranks.present.items()},
+            enqueue_epoch=self._start.epoch,
+            dequeue_epoch=self._start.epoch,
+            leases_lost=self.leases_lost,
+            skipped_count=self._skipped_count,
+            skipped=self._skipped,
+            error=to_failure(self.error).message if self.error else "",
+        )
+        if self.planned:
+            last = self.join.epochs - 1 if self.join.epochs else self.ledger.planned[0]
+            status.enqueue_epoch = min(self.ledger.planned[0], last)
+            status.dequeue_epoch = min(next(iter(self._unreceived_epochs), self.ledger.epoch), last)
+        return status
+
+    def _stopped_by(self, step: int) -> bool:
+        return self._stop_step is not None and self._stop_step <= step
+
+    def _stop(self, step: int, error: Error | None, own: bool = True) -> None:
+        """Ends the stream before `step`. An error that is not the stream's `own` may never be reached."""
+        if self._stopped_by(step):
+            return
+        self._stop_step = step
+        if error and own:
+            _log.warning("Job %r fails at step %d: %s", self.name, step, error)
+            self.error = error
+        stop = Stop(step=step, failure=to_failure(error) if error else None)
+        for update in self.ranks.updates():
+            update.stops.append(stop)
+
+    def _report_skipped(self) -> None:
+        for skipped in self.ledger.skipped:
+            self._skipped_count += 1
+            lines = skipped.reason.splitlines()
+            skipped.reason = printable(lines[0])[:1000]  # the rest is a traceback
+            self._skipped.append(skipped)
+            self.warn(f"Skipped in epoch {skipped.epoch}: {skipped.reason}")
+        self.ledger.skipped.clear()

@@ -1,0 +1,90 @@
+"""Decides which of a job's chunks is to be leased next, and whether there is room for it."""
+
+import bisect
+from typing import NamedTuple
+
+from towerfeed_protos.errors import PipelineError
+from towerfeed_service.ledger import Ledger
+from towerfeed_service.sizing import Sizing
+from towerfeed_service.work import STRIKES_TO_FAIL, STRIKES_TO_SPLIT, Chunk
+
+# How far workers run ahead when bytes are not the limit: the further of these two.
+_CHUNKS_AHEAD_PER_WORKER = 6
+_STEPS_AHEAD = 2
+# A filter that drops everything makes chunks without rows, which neither of those would stop.
+_CHUNKS_PER_WORKER_MAX = 256
+
+
+class Offer(NamedTuple):
+    chunk: Chunk | None  # None for a new one
+    records: int
+    urgent: bool  # admitted whatever the budgets: later chunks may already fill the queues
+
+
+class Backlog:
+    def __init__(self, ledger: Ledger, sizing: Sizing) -> None:
+        self.live: dict[int, Chunk] = {}  # planned and not retired
+        self._ledger = ledger
+        self._sizing = sizing
+        self._again: list[Chunk] = []  # lost ones, in the stream's order
+        self._dangerous: list[Chunk] = []  # that workers keep dying under, in the stream's order
+
+    def offer(self, starved: bool, more: bool, workers: int) -> Offer | None:
+        """`starved`: the slowest rank's next step is not cut. `more`: the ranks want steps that are not cut."""
+        for chunks in (self._again, self._dangerous):
+            while chunks and not chunks[0].wanted:
+                del chunks[0]
+        # Nothing runs past a dangerous chunk, so that a job full of such records takes one worker at a time.
+        if self._again and not (self._dangerous and self._again[0].place > self._dangerous[0].place):
+            return Offer(self._again[0], self._again[0].records, urgent=True)
+        ledger = self._ledger
+        if self._dangerous or not more or not ledger.can_plan:
+            return None
+        if not self._sizing.measured and len(self.live) >= 2 * workers:
+            return None
+        ahead = ledger.steps_planned
+        if len(self.live) >= _CHUNKS_AHEAD_PER_WORKER * workers and ahead >= _STEPS_AHEAD:
+            return None
+        if len(self.live) >= _CHUNKS_PER_WORKER_MAX * workers and (not starved or len(ledger.pending) >= 2 * workers):
+            return None
+        return Offer(None, self._sizing.chunk_records, urgent=starved and ahead < 1)
+
+    def take(self, offer: Offer) -> Chunk:
+        if offer.chunk:
+            self._again.remove(offer.chunk)
+            return offer.chunk
+        chunk = self._ledger.plan(offer.records, self._sizing.rows_per_record)
+        self.live[chunk.id] = chunk
+        return chunk
+
+    def put_back(self, chunk: Chunk) -> None:
+        """For a chunk that may have lost its last lease, or its rows."""
+        if not chunk.wanted or chunk.workers or chunk in self._again:
+            return
+        parts = [chunk]
+        if chunk.result is not None and chunk.strikes >= STRIKES_TO_FAIL:
+            raise PipelineError(
+                f"Workers keep dying under the chunk from {chunk.result.first_row} on, although it ran once before. "
+                "Check their memory, and that the pipeline's functions are deterministic."
+            )
+        if chunk.result is None and chunk.strikes >= STRIKES_TO_SPLIT and chunk.records > 1:
+            del self.live[chunk.id]
+            parts = self._ledger.split(chunk)
+            for part in parts:
+                part.strikes = STRIKES_TO_SPLIT
+                self.live[part.id] = part
+        for part in parts:
+            bisect.insort(self._again, part, key=lambda other: other.place)
+        if chunk.strikes >= STRIKES_TO_SPLIT and chunk not in self._dangerous:
+            self._dangerous = sorted(self._dangerous + parts, key=lambda other: other.place)
+
+    def cleared(self, chunk: Chunk) -> None:
+        """For a chunk that has just been computed."""
+        chunk.strikes = 0
+        for chunks in (self._again, self._dangerous):
+            if chunk in chunks:
+                chunks.remove(chunk)
+
+    def head(self) -> Chunk | None:
+        """The earliest chunk that is not ready to be fetched."""
+        return min((chunk for chunk in self.live.values() if chunk.wanted), key=lambda c: c.place, default=None)

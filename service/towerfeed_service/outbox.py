@@ -1,0 +1,37 @@
+"""What the core wants sent and done. The shell round it empties this after every poll."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from towerfeed_protos.errors import Error, to_failure
+from towerfeed_protos.v1.coordinator_pb2 import RankUpdate, WorkerUpdate
+
+
+@dataclass
+class Commands:
+    """Connections go by the ids that the shell gave them."""
+
+    to_ranks: defaultdict[int, RankUpdate] = field(default_factory=lambda: defaultdict(RankUpdate))
+    to_workers: defaultdict[int, WorkerUpdate] = field(default_factory=lambda: defaultdict(WorkerUpdate))
+    hang_up: list[int] = field(default_factory=list)  # after the updates are sent
+    replace: list[str] = field(default_factory=list)  # names of workers for the pool to kill and start anew
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.commands = Commands()
+
+    def rank(self, connection: int) -> RankUpdate:
+        return self.commands.to_ranks[connection]
+
+    def worker(self, connection: int) -> WorkerUpdate:
+        return self.commands.to_workers[connection]
+
+    def refuse(self, connection: int, error: Error) -> None:
+        """Stops a rank at once."""
+        self.rank(connection).stops.add(failure=to_failure(error))
+        self.commands.hang_up.append(connection)
+
+    def take(self) -> Commands:
+        commands, self.commands = self.commands, Commands()
+        return commands

@@ -1,0 +1,168 @@
+"""The gRPC shell round the core: it owns the sockets and the clock, and decides nothing."""
+
+import asyncio
+import contextlib
+import hmac
+import itertools
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from towerfeed_protos import PROTOCOL_VERSION
+from towerfeed_protos.channels import SERVER_OPTIONS, Credentials, join_address
+from towerfeed_protos.errors import AuthError, ServiceError, status_code
+from towerfeed_protos.v1 import coordinator_pb2_grpc
+from towerfeed_protos.v1.coordinator_pb2 import Description, Status
+from towerfeed_service.core import TICK_S, Coordinator
+from towerfeed_service.settings import Settings
+
+_SERVICE_NAME = "towerfeed.v1.Coordinator"
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Server:
+    def __init__(self, settings: Settings, credentials: Credentials, replace_worker: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._core = Coordinator(settings, secrets.randbits(64))
+        self._replace_worker = replace_worker
+        self._grpc = grpc.aio.server(interceptors=[_TokenCheck(credentials)], options=SERVER_OPTIONS)
+        self._ids = itertools.count(1)
+        # The gate bounds what can wait for a rank, and its two leases what can wait for a worker. None hangs up.
+        self._streams: dict[int, asyncio.Queue[Any]] = {}
+        self._wake = asyncio.Event()
+        self._handlers: set[asyncio.Task[Any]] = set()
+        self._broken: BaseException | None = None
+        self._stopped = False
+
+    async def start(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> int:
+        """Gives the port, which the system picks if `port` is 0."""
+        # grpc.aio wakes every loop in the process for each event, and those that come second find nothing to read.
+        asyncio.get_running_loop().set_exception_handler(_ignore_empty_wakeup)
+        coordinator_pb2_grpc.add_CoordinatorServicer_to_server(self, self._grpc)
+        checks = health.aio.HealthServicer()
+        await checks.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._grpc)
+        address = join_address(host, port)
+        try:
+            # gRPC would not say why a bind failed, and is content with one of a host's two address families.
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+            port = self._grpc.add_secure_port(address, tls) if tls else self._grpc.add_insecure_port(address)
+        except (OSError, RuntimeError) as error:
+            cause = error.strerror.partition(" (while")[0] if isinstance(error, OSError) and error.strerror else error
+            raise ServiceError(
+                f"Cannot listen on {address}: {cause}. Stop what has the port, or choose another --port or --host."
+            ) from None
+        await self._grpc.start()
+        return port
+
+    async def run(self) -> None:
+        """Serves until it is cancelled. Peers then see only a broken connection, as after a crash."""
+        loop = asyncio.get_running_loop()
+        try:
+            while not self._broken:
+                timer = loop.call_later(TICK_S, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
+                self._wake.clear()
+                self._flush()
+            raise self._broken
+        finally:
+            self._stopped = True
+            await self._grpc.stop(None)
+            del self._grpc  # gRPC's polling thread lives as long as this does
+            if self._handlers:
+                await asyncio.wait(self._handlers, timeout=1)
+
+    def status(self) -> Status:
+        return self._core.status()
+
+    async def Describe(self, request: object, context: _Context) -> Description:
+        return Description(protocol_version=PROTOCOL_VERSION, rejoin_timeout_s=self._settings.rejoin_timeout_s)
+
+    async def GetStatus(self, request: object, context: _Context) -> Status:
+        return self.status()
+
+    async def Feed(self, messages: AsyncIterator[Any], context: _Context) -> None:
+        await self._converse(messages, context, self._core.from_rank)
+
+    async def Work(self, messages: AsyncIterator[Any], context: _Context) -> None:
+        await self._converse(messages, context, self._core.from_worker)
+
+    async def _converse(
+        self, messages: AsyncIterator[Any], context: _Context, deliver: Callable[[int, Any, float], None]
+    ) -> None:
+        connection = next(self._ids)
+        updates = self._streams.setdefault(connection, asyncio.Queue())
+
+        async def listen() -> None:
+            try:
+                async for message in messages:
+                    self._tell_core(deliver, connection, message, time.monotonic())
+            finally:
+                updates.put_nowait(None)
+
+        listener = asyncio.create_task(listen())
+        if handler := asyncio.current_task():
+            self._handlers.add(handler)
+            handler.add_done_callback(self._handlers.discard)
+        try:
+            with contextlib.suppress(grpc.aio.BaseError, grpc.aio.InternalError):  # the peer went in mid-write
+                while (update := await updates.get()) is not None:
+                    await context.write(update)
+        finally:
+            listener.cancel()
+            del self._streams[connection]
+            self._tell_core(self._core.disconnected, connection)
+
+    def _tell_core(self, event: Callable[..., None], *args: object) -> None:
+        if self._stopped:
+            return
+        try:
+            event(*args)
+        except Exception as error:
+            # The core's state cannot be trusted now. Ending is safe: ranks take their jobs to the next coordinator.
+            self._broken = error
+        self._wake.set()
+
+    def _flush(self) -> None:
+        commands = self._core.poll(time.monotonic())
+        updates: list[tuple[int, Any]] = [*commands.to_workers.items(), *commands.to_ranks.items()]
+        for connection, update in updates + [(connection, None) for connection in commands.hang_up]:
+            if stream := self._streams.get(connection):
+                stream.put_nowait(update)
+        for name in commands.replace:
+            self._replace_worker(name)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    """Runs on the metadata, before any message of the call is parsed."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        ((self._key, value),) = credentials.metadata
+        self._value = value.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        # Kubernetes' probes cannot send a token, and learn nothing but that the port is served.
+        if details.method == "/grpc.health.v1.Health/Check":
+            return await continuation(details)
+        given = next((value for key, value in details.invocation_metadata or () if key == self._key), "")
+        if hmac.compare_digest(given.encode() if isinstance(given, str) else given, self._value):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(messages: object, context: Any) -> None:
+    error = AuthError("the token is wrong. Pass the service's token as token=, or set TOWERFEED_TOKEN.")
+    await context.abort(status_code(error), str(error))
+
+
+def _ignore_empty_wakeup(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(context.get("exception"), BlockingIOError):
+        loop.default_exception_handler(context)

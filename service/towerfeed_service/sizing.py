@@ -1,0 +1,47 @@
+"""Sizes a job's chunks from what its earlier ones cost."""
+
+from towerfeed_protos.limits import MIB
+
+_CHUNK_S = 0.1
+_CHUNK_BYTES = 16 * MIB
+_CHUNK_RECORDS_MAX = 8192
+_GROWTH = 8  # a few cheap records prove little about the next thousand
+_DECAY = 0.8
+
+
+class Sizing:
+    """Until a chunk is measured, a record is taken to fill one."""
+
+    def __init__(self, fixed_records: int) -> None:
+        self._fixed_records = fixed_records
+        self._largest = 0
+        self._records = self._seconds = self._rows = self._queued_bytes = self._read_bytes = 0.0
+
+    def measure(self, records: int, seconds: float, rows: float, queued_bytes: int, read_bytes: int) -> None:
+        self._largest = max(self._largest, records)
+        self._records = self._records * _DECAY + records
+        self._seconds = self._seconds * _DECAY + seconds
+        self._rows = self._rows * _DECAY + rows
+        self._queued_bytes = self._queued_bytes * _DECAY + queued_bytes
+        self._read_bytes = self._read_bytes * _DECAY + read_bytes
+
+    @property
+    def measured(self) -> bool:
+        return self._largest > 0
+
+    @property
+    def chunk_records(self) -> int:
+        if self._fixed_records or not self.measured:
+            return self._fixed_records or 1
+        chunks = max(self._seconds / _CHUNK_S, max(self._queued_bytes, self._read_bytes) / _CHUNK_BYTES, 1e-9)
+        return max(1, int(min(self._records / chunks, self._largest * _GROWTH, _CHUNK_RECORDS_MAX)))
+
+    @property
+    def rows_per_record(self) -> float:
+        return self._rows / self._records if self.measured else 1.0
+
+    def seconds(self, records: int) -> float:
+        return records * self._seconds / self._records if self.measured else _CHUNK_S
+
+    def queued_bytes(self, records: int) -> int:
+        return int(records * self._queued_bytes / self._records) if self.measured else _CHUNK_BYTES
