@@ -1,0 +1,1 @@
+"""The worker: shards, order, transforms, queue and row server. Not public API."""

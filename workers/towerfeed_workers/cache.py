@@ -1,0 +1,145 @@
+"""A folder of indexes and inflated shards, within a budget, that any number of processes may share.
+
+An entry is written under another name and renamed when it is whole, so one that exists is complete. Its writer holds a
+lock on the partial file, which is how the leavings of a killed writer are told from work in progress.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from towerfeed_protos.errors import ServiceError
+
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|data)")
+_OURS = re.compile(_ENTRY.pattern + r"(\.\w+\.part|\.lock)?")  # nothing else in the folder is ever removed
+_LOCK_WAIT_S = 120
+_LOCK_POLL_S = 0.02
+# The folder is listed once this part of the budget has been written, and that much room is made in advance.
+_SWEEPS_PER_BUDGET = 64
+
+
+class CacheFull(ServiceError):
+    """An entry could not be stored."""
+
+
+class Cache:
+    def __init__(self, folder: Path, budget_bytes: int) -> None:
+        self._folder = folder
+        self._budget_bytes = budget_bytes
+        self._room_bytes = 0
+
+    def open(self, name: str) -> int | None:
+        """A descriptor for an entry, which stays readable if the entry is evicted."""
+        if not _ENTRY.fullmatch(name):
+            return None
+        try:
+            descriptor = os.open(self._folder / name, os.O_RDONLY)
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(descriptor)  # the least recently used go first
+        return descriptor
+
+    def read(self, name: str) -> bytes | None:
+        if (descriptor := self.open(name)) is None:
+            return None
+        with open(descriptor, "rb") as file:
+            return file.read()
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._folder / name)
+
+    def write(self, name: str, blocks: Iterable[bytes], durable: bool) -> int:
+        """Stores an entry and gives a descriptor for it. An error from `blocks` passes through."""
+        with self._as_full():
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(".part", f"{name}.", self._folder)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            for block in blocks:
+                with self._as_full():
+                    self._reserve(len(block))
+                    view = memoryview(block)
+                    while view:
+                        view = view[os.write(descriptor, view) :]
+            with self._as_full():
+                if durable:
+                    os.fsync(descriptor)
+                # A sweep may have taken the file for a leftover just before it was locked; the descriptor still reads.
+                with contextlib.suppress(FileNotFoundError):
+                    os.rename(partial, self._folder / name)
+        except BaseException:
+            os.close(descriptor)
+            self.remove(os.path.basename(partial))
+            raise
+        return descriptor
+
+    @contextlib.contextmanager
+    def turn(self, name: str, advance: Callable[[], None]) -> Iterator[None]:
+        """Lets one process on the host make an entry while the others wait. Not to get the turn only wastes work."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self._folder / f"{name}.lock", "ab"))
+                deadline = time.monotonic() + _LOCK_WAIT_S
+                while not _try_lock(lock.fileno()) and time.monotonic() < deadline:
+                    advance()
+                    time.sleep(_LOCK_POLL_S)
+                stack.callback(self.remove, f"{name}.lock")
+            yield
+
+    @contextlib.contextmanager
+    def _as_full(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheFull(
+                f"The cache folder {self._folder} on {os.uname().nodename} cannot be written: {error.strerror}. "
+                "Free some space, or give the service another --cache-dir."
+            ) from None
+
+    def _reserve(self, size_bytes: int) -> None:
+        if size_bytes > self._room_bytes:
+            wanted = max(size_bytes, self._budget_bytes // _SWEEPS_PER_BUDGET)
+            self._room_bytes = min(wanted, self._sweep(wanted))
+        if size_bytes > self._room_bytes:
+            raise CacheFull(
+                f"The shards being inflated do not fit the cache's budget of {self._budget_bytes:,} bytes. "
+                "Give the service a larger --cache-gb, or write smaller shards."
+            )
+        self._room_bytes -= size_bytes
+
+    def _sweep(self, wanted_bytes: int) -> int:
+        """Removes leftovers, and evicts until `wanted_bytes` are free if it can. Gives the bytes that are free."""
+        free_bytes, entries = self._budget_bytes, []
+        for name in filter(_OURS.fullmatch, os.listdir(self._folder)):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self._folder / name)
+                if _ENTRY.fullmatch(name):
+                    entries.append((status.st_mtime_ns, name, status.st_size))
+                else:
+                    with open(self._folder / name, "rb") as file:
+                        if _try_lock(file.fileno()):
+                            self.remove(name)
+                            continue
+                free_bytes -= status.st_size
+        for _, name, size_bytes in sorted(entries):
+            if free_bytes >= wanted_bytes:
+                break
+            self.remove(name)
+            free_bytes += size_bytes
+        return free_bytes
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

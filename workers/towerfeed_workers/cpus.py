@@ -1,0 +1,35 @@
+"""How many CPUs a process may really use, and the settings that hold libraries to a number of threads."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+_THREAD_VARIABLES = (
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Libraries count the host's cores, and a container that starts that many threads is throttled."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such version of cgroups, or a quota of "max"
+            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
+            if quota > 0:
+                cpus = min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+def confine(cpus: int) -> int:
+    """Sets up a worker's process before TensorFlow loads: threads for its CPUs, and no GPU. Gives the threads."""
+    threads = min(cpus, usable_cpus())
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    os.environ.update(dict.fromkeys(_GPU_VARIABLES, "-1"))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    return threads

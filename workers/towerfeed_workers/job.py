@@ -1,0 +1,131 @@
+"""One job on one worker: turns a chunk's records into rows, and finds out which records are bad."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from towerfeed_protos.errors import Error, PipelineError, printable, to_failure
+from towerfeed_protos.structure import describe_difference
+from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask
+from towerfeed_workers import order
+from towerfeed_workers.program import RECORDS, Program
+from towerfeed_workers.queue import Held
+from towerfeed_workers.records import Records
+from towerfeed_workers.retries import TRIES, with_backoff
+from towerfeed_workers.rows import Interrupted, RecordFailed, Rows, concatenate
+from towerfeed_workers.store import Store
+from towerfeed_workers.user_code import UserCode
+
+_TRACEBACKS_MAX = 64  # in one result; thousands would not fit a message
+
+
+@dataclass(frozen=True)
+class _Bad:
+    offset: int
+    error: Error
+    skippable: bool
+
+
+class Job:
+    def __init__(self, load: LoadTask, store: Store, shadow_modules: bool) -> None:
+        self._seed = load.seed
+        self._shuffle = load.pipeline.HasField("shuffle")
+        self._skips_max = load.pipeline.source.skip_bad_records
+        self._records = Records(load.shards, store)
+        self._advance = store.advance
+        self._code = UserCode(load.pipeline.code, shadow_modules)
+        with self._code.active():
+            self._program = Program(load.pipeline.stages, self._code.functions())
+
+    def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:
+        numbers = np.arange(task.start, task.stop)
+        if self._shuffle:
+            numbers = order.shuffled(numbers, len(self._records), self._seed, task.epoch)
+        if task.blame:
+            blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
+            return self._report(numbers, [], [blamed], 0)
+        data, corrupt, read_bytes = self._records.read(numbers)
+        records = Rows(RECORDS, [data], np.arange(len(numbers)), numbers.astype(np.uint64))
+        groups: list[Rows] = []
+        bad: list[_Bad] = []
+        with self._code.active():
+            for outcome in self._outcomes(records, corrupt, order.Draws(self._seed, task.epoch)):
+                if isinstance(outcome, Rows) and groups and outcome.spec() != groups[0].spec():
+                    offset, difference = int(outcome.origins[0]), describe_difference(groups[0].spec(), outcome.spec())
+                    groups = [kept for group in groups if len(kept := group[group.origins < offset])]
+                    outcome = _Bad(offset, PipelineError(f"{self._name(numbers[offset])}: {difference}"), False)
+                if isinstance(outcome, Rows):
+                    groups.append(outcome)
+                    continue
+                bad.append(outcome)
+                if not outcome.skippable or len(bad) > self._skips_max:
+                    break
+        return self._report(numbers, groups, bad, read_bytes)
+
+    def _outcomes(self, records: Rows, corrupt: Mapping[int, Error], draws: order.Draws) -> Iterator[Rows | _Bad]:
+        """In the records' order, and no further than the caller asks."""
+        start = 0
+        for offset in [*sorted(corrupt), len(records)]:
+            if start < offset:
+                yield from self._bisect(records[start:offset], draws)
+            if offset in corrupt:
+                yield _Bad(offset, corrupt[offset], skippable=True)
+            start = offset + 1
+
+    def _bisect(self, records: Rows, draws: order.Draws) -> Iterator[Rows | _Bad]:
+        """A vectorised call does not say which row it failed on, so halves are tried until one record is left."""
+
+        def run() -> list[Rows]:
+            # A copy, since a function may have changed its input before it failed.
+            return self._program(records[np.arange(len(records))], draws)
+
+        try:
+            groups = with_backoff(run, Interrupted) if len(records) == 1 else run()
+        except (RecordFailed, Interrupted) as error:
+            if len(records) == 1:
+                own = isinstance(error, RecordFailed)
+                after = (
+                    ""
+                    if own
+                    else f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
+                )
+                yield _Bad(
+                    int(records.origins[0]), PipelineError(f"{self._name(records.keys[0])}: {error}{after}"), own
+                )
+                return
+        else:
+            yield from groups
+            return
+        self._advance()
+        middle = len(records) // 2
+        yield from self._bisect(records[:middle], draws)
+        yield from self._bisect(records[middle:], draws)
+
+    def _report(
+        self, numbers: np.ndarray, groups: list[Rows], bad: list[_Bad], read_bytes: int
+    ) -> tuple[ChunkResult, Held | None]:
+        result = ChunkResult(read_bytes=read_bytes)
+        for one in bad:
+            shard, record = self._records.locate(int(numbers[one.offset]))
+            failure = to_failure(one.error)
+            if one.skippable and len(result.faults) >= _TRACEBACKS_MAX and one is not bad[-1]:
+                failure.message = failure.message.partition("\n")[0][:1000]
+            result.faults.append(
+                Fault(offset=one.offset, shard=shard, record=record, failure=failure, skippable=one.skippable)
+            )
+        if not groups:
+            result.counts.extend([0] * len(numbers))
+            return result, None
+        rows = concatenate(groups)
+        counts = np.bincount(rows.origins, minlength=len(numbers))
+        if (counts != 1).any():
+            result.counts.extend(counts.tolist())
+        held = Held(rows.spec(), [np.ascontiguousarray(column) for column in rows.columns], len(rows))
+        result.spec.CopyFrom(held.spec)
+        result.first_row, result.size_bytes = self._name(numbers[rows.origins[0]]), held.size_bytes
+        return result, held
+
+    def _name(self, number: int) -> str:
+        shard, record = self._records.locate(int(number))
+        return f"{printable(shard)}, record {record}"

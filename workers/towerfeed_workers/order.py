@@ -1,0 +1,72 @@
+"""The order of records and the seeds of random draws, from arithmetic that no library upgrade can change.
+
+Stored states resume into this order, so every constant here is part of the state format.
+"""
+
+import hashlib
+import math
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+Key = Any  # an int or Keys: the same arithmetic serves one row and many
+
+_MASK = (1 << 64) - 1
+_ROUNDS = 10
+_SIDE_MIN = 4  # smaller sides mix too slowly
+
+
+def _words(label: bytes, count: int, *numbers: int) -> tuple[int, ...]:
+    """Hashed, never added: seed s in epoch 1 must have nothing in common with seed s + 1 in epoch 0."""
+    message = label + struct.pack(f"<{len(numbers)}q", *numbers)
+    return struct.unpack(f"<{count}Q", hashlib.shake_256(message).digest(8 * count))
+
+
+def _mix(value: Key) -> Key:
+    """The finaliser of SplitMix64: a bijection on 64 bits."""
+    value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
+    return value ^ (value >> 31)
+
+
+def shuffled(places: NDArray[np.int64], records: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """The records that stand at `places` in an epoch's permutation of `records`.
+
+    A Feistel network permutes a rectangle just large enough for the records. A value that lands beyond them goes
+    through again until it does not, which keeps the whole a permutation.
+    """
+    height = max(math.isqrt(records - 1) + 1, _SIDE_MIN)
+    width = max(-(-records // height), _SIDE_MIN)
+    keys = _words(b"order", _ROUNDS, seed, epoch, 0)  # the last number is the window
+    values = places.astype(np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = np.divmod(values[outside], np.uint64(width))
+        for key, side in zip(keys, (height, width) * (_ROUNDS // 2), strict=True):
+            total = left + (((_mix(right ^ key) >> 32) * side) >> 32)
+            left, right = right, np.minimum(total, total - side)  # modulo `side`: a negative difference wraps
+        values[outside] = left * width + right
+        outside = outside[values[outside] >= records]
+    return values.astype(np.int64)
+
+
+def example_key(parent: Key, index: Key) -> Key:
+    """Names the example at `index` of what `unbatch` splits. A record's own key is its number in file order."""
+    return _mix((_mix(parent ^ 0x9E3779B97F4A7C15) + index + 1) & _MASK)
+
+
+class Draws:
+    """The seeds of one epoch."""
+
+    def __init__(self, seed: int, epoch: int) -> None:
+        self._seed, self._epoch = seed, epoch
+        self._stages: dict[int, tuple[int, ...]] = {}
+
+    def seed(self, stage: int, key: Key) -> tuple[Key, Key]:
+        if stage not in self._stages:
+            self._stages[stage] = _words(b"draw", 2, self._seed, self._epoch, stage)
+        first, second = self._stages[stage]
+        return _mix(key ^ first), _mix(_mix(key) ^ second)

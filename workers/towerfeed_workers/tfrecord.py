@@ -1,0 +1,103 @@
+"""Finds the records of a TFRecord file.
+
+A record is an 8-byte length, that length's checksum, the data, and the data's checksum. Indexing checks the first
+checksum and stores the second, which every read then checks.
+"""
+
+import os
+import struct
+from collections.abc import Callable
+
+import google_crc32c
+import numpy as np
+
+from towerfeed_protos.errors import DataError, printable
+from towerfeed_protos.limits import RECORD_BYTES_MAX, check_bytes
+from towerfeed_workers.index import ENTRY, Index
+
+HEADER_BYTES = 12
+_FRAME_BYTES = HEADER_BYTES + 4
+_MASK_DELTA = 0xA282EAD8
+_BLOCK_BYTES = 1 << 20
+_LARGE_RECORD_BYTES = 32 << 10  # past this, reading only the frames is cheaper than reading everything
+_KNOWN_LENGTHS_MAX = 1 << 16
+_unpack_header = struct.Struct("<QI").unpack_from
+
+
+def _masked(checksum: int) -> int:
+    return ((checksum >> 15 | checksum << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def _length_checksum(length: int) -> int:
+    return _masked(google_crc32c.value(length.to_bytes(8, "little")))
+
+
+def starts_with_record(head: bytes) -> bool:
+    if len(head) < HEADER_BYTES:
+        return False
+    length, checksum = _unpack_header(head)
+    return bool(checksum == _length_checksum(length))
+
+
+def still_has_checksum(descriptor: int, end: int, checksum: int) -> bool:
+    """Whether the checksum stored after a record's data is the one that was indexed."""
+    return os.pread(descriptor, 4, end) == _masked(checksum).to_bytes(4, "little")
+
+
+def scan(descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
+    size = os.fstat(descriptor).st_size
+    _refuse_other_formats(os.pread(descriptor, HEADER_BYTES, 0), path)
+    blocks = [np.empty(0, ENTRY)]
+    known: dict[int, int] = {}  # length: its checksum
+    start, count, damage = 0, 0, ""
+    block = os.pread(descriptor, _BLOCK_BYTES, 0)
+    while start < size and not damage:
+        advance()
+        places: list[int] = []
+        at, last = 0, len(block) - HEADER_BYTES
+        if last < 0:
+            damage = "the shard is cut off in this record's header"
+        while at <= last:
+            length, checksum = _unpack_header(block, at)
+            if known.get(length) != checksum:
+                if checksum != _length_checksum(length):
+                    damage = "the checksum of its length does not match, so the rest of the shard cannot be read"
+                    break
+                what = f"{printable(path)}, record {count + len(places)}"
+                check_bytes(what, length, RECORD_BYTES_MAX, "Write smaller records.")
+                if len(known) < _KNOWN_LENGTHS_MAX:
+                    known[length] = checksum
+            places.append(at)
+            at += length + _FRAME_BYTES
+        if start + at > size:
+            damage = f"the shard is cut off, {start + at - size:,} bytes before this record's end"
+            at = places.pop()
+        if places:
+            large = at - places[-1] > _LARGE_RECORD_BYTES
+            # The last record's checksum may lie beyond this block, so the next read begins with it.
+            following = os.pread(descriptor, _FRAME_BYTES if large else _BLOCK_BYTES, start + at - 4)
+            if len(following) < 4:
+                raise OSError("it shrank while it was being indexed")
+            blocks.append(_entries(block, start, [*places, at], following[:4]))
+            start, count, block = start + at, count + len(places), following[4:]
+    return Index(np.concatenate(blocks), damage=damage, damage_offset=start)
+
+
+def _entries(block: bytes, start: int, places: list[int], last_footer: bytes) -> np.ndarray:
+    bounds = np.array(places, np.int64)
+    entries = np.empty(len(bounds) - 1, ENTRY)
+    entries["offset"] = start + bounds[:-1] + HEADER_BYTES
+    entries["length"] = np.diff(bounds) - _FRAME_BYTES
+    footers = np.frombuffer(block, np.uint8)[bounds[1:-1, None] + np.arange(-4, 0)]
+    rotated = np.frombuffer(footers.tobytes() + last_footer, "<u4") - np.uint32(_MASK_DELTA)
+    entries["checksum"] = rotated << 15 | rotated >> 17
+    return entries
+
+
+def _refuse_other_formats(head: bytes, path: bytes) -> None:
+    # The high bytes of a real length are zero, which tells a damaged first header from another kind of file.
+    if head and not starts_with_record(head) and head[3:8].count(0) < 3:
+        raise DataError(
+            f"{printable(path)} is not a TFRecord file: it starts with {head!r}. "
+            "Move it, or give a pattern that leaves it out."
+        )

@@ -1,0 +1,147 @@
+"""A worker: takes tasks from the coordinator, runs them one at a time, and reports on each."""
+
+import functools
+import os
+import queue
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+
+from towerfeed_protos import PROTOCOL_VERSION
+from towerfeed_protos.channels import Credentials, is_wildcard, join_address, server_tls_context
+from towerfeed_protos.errors import Error, ServiceError, from_rpc_error, to_failure
+from towerfeed_protos.v1.coordinator_pb2 import Hello, Task, TaskResult, WorkerMessage, WorkerUpdate
+from towerfeed_protos.v1.coordinator_pb2_grpc import CoordinatorStub
+from towerfeed_workers.cache import Cache
+from towerfeed_workers.job import Job
+from towerfeed_workers.listing import list_shards
+from towerfeed_workers.queue import Queue
+from towerfeed_workers.records import index_shard, reading
+from towerfeed_workers.row_server import Peers, RowServer
+from towerfeed_workers.store import Store
+from towerfeed_workers.tracebacks import describe
+
+_ADVANCE_EVERY_S = 0.5
+_STOP_WAIT_S = 1
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    coordinator: str
+    credentials: Credentials
+    cache_dir: str  # a leading ~ is each host's own
+    cache_bytes: int
+    host: str | None  # that the row server listens on; None for the address of the actor's Ray node
+    tls_pem: str | None = field(default=None, repr=False)  # the key and the certificate
+    in_trainer: bool = False
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings, name: str, threads: int) -> None:
+        self.registered = threading.Event()
+        self._settings = settings
+        self._queue = Queue()
+        cache = Cache(Path(settings.cache_dir).expanduser().absolute(), settings.cache_bytes)
+        self._store = Store(cache, Peers(settings.credentials).ask, self._advance)
+        tls = server_tls_context(settings.tls_pem) if settings.tls_pem else None
+        assert settings.host
+        self._rows = RowServer(settings.host, self._queue, cache, settings.credentials, tls)
+        # With no host, a trainer uses the one by which it reached the coordinator.
+        self._address = join_address("" if is_wildcard(settings.host) else settings.host, self._rows.port)
+        self._channel = settings.credentials.channel(settings.coordinator)
+        self._jobs: dict[int, Job] = {}
+        # The coordinator sends two tasks at most before it has a result, which bounds both queues.
+        self._inbox: queue.SimpleQueue[Task | int | None] = queue.SimpleQueue()  # a task, a job to forget, or the end
+        self._outbox: queue.SimpleQueue[WorkerMessage | None] = queue.SimpleQueue()
+        self._waiting: set[int] = set()  # chunks in the inbox that are still wanted
+        self._advanced = 0.0
+        self._stopping = False
+        hello = Hello(
+            protocol_version=PROTOCOL_VERSION,
+            name=name,
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            address=self._address,
+            threads=threads,
+        )
+        self._outbox.put(WorkerMessage(hello=hello))
+
+    def run(self) -> None:
+        """Works until the coordinator hangs up or goes away. Raises if it was never reached."""
+        runner = threading.Thread(target=self._run_tasks, name="towerfeed-tasks", daemon=True)
+        runner.start()
+        try:
+            stub, metadata = CoordinatorStub(self._channel), self._settings.credentials.metadata
+            for update in stub.Work(iter(self._outbox.get, None), metadata=metadata):
+                self._apply(update)
+        except grpc.RpcError as error:
+            if not self.registered.is_set() and not self._stopping:
+                raise from_rpc_error(error, self._settings.coordinator) from None
+        finally:
+            self.stop()
+            self._rows.close()
+            runner.join(_STOP_WAIT_S)
+
+    def drain(self) -> None:
+        """Safe in a signal handler."""
+        self._outbox.put(WorkerMessage(draining=True))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put(None)
+        self._outbox.put(None)
+        self._channel.close()
+
+    def _apply(self, update: WorkerUpdate) -> None:
+        if not self.registered.is_set():
+            self._queue.incarnation = update.incarnation
+            self.registered.set()
+        self._waiting.difference_update(update.released)
+        self._queue.release(update.released)
+        for task in update.tasks:
+            if task.HasField("chunk"):
+                self._waiting.add(task.chunk.chunk)
+            self._inbox.put(task)
+        for job in update.unloaded:
+            self._inbox.put(job)
+
+    def _run_tasks(self) -> None:
+        while (item := self._inbox.get()) is not None and not self._stopping:
+            if isinstance(item, int):
+                self._jobs.pop(item, None)
+                self._queue.release_job(item)
+                continue
+            result, self._advanced = TaskResult(task=item.id), time.monotonic()
+            began = self._advanced
+            try:
+                self._run(item, result)
+            except Error as error:
+                result.failure.CopyFrom(to_failure(error))
+            except BaseException as error:  # whatever it is, it fails one job and not this thread
+                result.failure.CopyFrom(to_failure(ServiceError(f"A worker failed with {describe(error)}")))
+            result.seconds = time.monotonic() - began
+            self._outbox.put(WorkerMessage(result=result))
+
+    def _run(self, task: Task, result: TaskResult) -> None:
+        if task.HasField("list"):
+            shards = reading(task.list.patterns[0], functools.partial(list_shards, task.list))
+            result.shards.shards.extend(shards)
+        elif task.HasField("index"):
+            for shard in task.index.shards:
+                result.shards.shards.append(index_shard(task.index.source, shard, self._store, self._address))
+        elif task.HasField("load"):
+            self._jobs[task.job] = Job(task.load, self._store, shadow_modules=not self._settings.in_trainer)
+        elif task.chunk.chunk in self._waiting:
+            self._waiting.discard(task.chunk.chunk)
+            report, held = self._jobs[task.job].run(task.chunk)
+            result.chunk.CopyFrom(report)
+            if held:
+                self._queue.put(task.chunk.chunk, task.job, held)
+
+    def _advance(self) -> None:
+        if (now := time.monotonic()) - self._advanced > _ADVANCE_EVERY_S:
+            self._advanced = now
+            self._outbox.put(WorkerMessage(advancing=True))
