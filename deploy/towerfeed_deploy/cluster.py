@@ -1,0 +1,115 @@
+"""Connects this process to Ray: a cluster that exists, or a private one that ends with the process."""
+
+import contextlib
+import logging
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from towerfeed_deploy.options import Options
+from towerfeed_deploy.trust import new_token
+from towerfeed_protos.errors import ServiceError
+from towerfeed_workers.cpus import confine, usable_cpus
+
+# Workers that mostly wait, and tests, have reason to outnumber the CPUs; far more would only exhaust the memory.
+_WORKERS_PER_CPU_MAX = 8
+_OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no row passes through it
+_FREE_CPUS_WAIT_S = 10  # a killed service's actors hold theirs for a moment
+_REAP_S = 2
+
+
+def count_private_workers(options: Options) -> int:
+    cpus = usable_cpus()
+    workers = options.workers or max(1, cpus // options.cpus_per_worker)
+    if workers * options.cpus_per_worker > cpus * _WORKERS_PER_CPU_MAX:
+        raise ServiceError(
+            f"{workers} workers of {options.cpus_per_worker} CPUs are too many for this machine's {cpus} CPUs. "
+            f"Ask for {max(1, cpus // options.cpus_per_worker)}, or use a larger Ray cluster with --ray-address."
+        )
+    return workers
+
+
+def start_private(options: Options, scratch: Path) -> int:
+    """Starts Ray on loopback alone. Gives the number of workers."""
+    workers = count_private_workers(options)
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]  # they are meant for the user's own cluster
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: do not look for this host's outside address
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=new_token(),
+        RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",
+        RAY_DISABLE_DOCKER_CPU_WARNING="1",
+    )
+    confine(options.cpus_per_worker)  # Ray's processes load NumPy before any actor could do this
+
+    import ray
+    from ray._private.node import Node
+
+    # Even with the dashboard and usage statistics off, Ray starts a process that asks three clouds' metadata servers
+    # where it runs, and an autoscaler with nothing to scale. ray.init has no option against either.
+    for step in ("start_api_server", "start_monitor"):
+        setattr(Node, step, lambda *_, **__: None)
+    ray.init(
+        address="local",
+        num_cpus=workers * options.cpus_per_worker,
+        num_gpus=0,
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        logging_level=logging.ERROR,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(scratch),
+    )
+    return workers
+
+
+def join_existing(options: Options) -> int:
+    """Gives the number of workers, once it is sure that Ray will not keep them waiting for ever."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    try:
+        ray.init(address=options.ray_address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ServiceError(f"Cannot join the Ray cluster at {options.ray_address}: {error}") from None
+    each, wanted = options.cpus_per_worker, options.workers or 1
+    room = sum(int(node["Resources"].get("CPU", 0)) // each for node in ray.nodes() if node["Alive"])
+    deadline = time.monotonic() + _FREE_CPUS_WAIT_S
+    while (free := min(room, int(ray.available_resources().get("CPU", 0)) // each)) < (options.workers or room):
+        if wanted > room or time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+    if free < wanted:
+        raise ServiceError(
+            f"{wanted} workers of {each} CPUs were asked for, and the Ray cluster at {options.ray_address} has free "
+            f"CPUs for {free}. Lower --workers or --cpus-per-worker, or add nodes."
+        )
+    return options.workers or free
+
+
+def kill_descendants() -> None:
+    """Ends a private cluster at once. It holds nothing worth the seconds that ray.shutdown takes."""
+    frozen: set[psutil.Process] = set()
+    # Frozen first, so that none starts another, or leaves an orphan that could no longer be found.
+    while found := set(psutil.Process().children(recursive=True)) - frozen:
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+        frozen |= found
+    kill_all(list(frozen))
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _REAP_S
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(process.pid, os.WNOHANG)

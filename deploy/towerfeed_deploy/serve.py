@@ -1,0 +1,171 @@
+"""Runs the coordinator and its pool in a process that exists for nothing else."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+from towerfeed_deploy import cluster
+from towerfeed_deploy.options import Options
+from towerfeed_deploy.pool import Pool
+from towerfeed_deploy.scratch import Scratch
+from towerfeed_deploy.trust import Identity, load_identity, stored_token
+from towerfeed_protos.channels import Credentials, is_wildcard, join_address
+from towerfeed_protos.errors import Error, ServiceError
+from towerfeed_service.server import Server
+from towerfeed_workers.worker import WorkerSettings
+
+_START_TIMEOUT_S = 300
+_WATCH_S = 0.1
+_POOL_STOP_S = 2
+
+
+def serve_in_foreground(options: Options, token_file: Path | None) -> NoReturn:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("towerfeed_service").setLevel(logging.INFO)
+    # Taken out, so that Ray's processes do not inherit it.
+    if token := os.environ.pop("TOWERFEED_TOKEN", "").strip():
+        hint = "with the same TOWERFEED_TOKEN"
+    else:
+        token_file = token_file or Path.home() / ".towerfeed" / "token"
+        token = stored_token(token_file)
+        hint = f'TOWERFEED_TOKEN="$(cat {shlex.quote(str(token_file))})"'
+
+    def announce(port: int, workers: int) -> None:
+        host = socket.gethostname() if is_wildcard(options.host) else options.host
+        print(f"towerfeed is serving on {join_address(options.host, port)} with {workers} worker{'s' * (workers > 1)}.")
+        print(f"Trainers need TOWERFEED_ADDRESS={join_address(host, port)} {hint}", flush=True)
+
+    def complain(error: Error) -> None:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+
+    serve(options, token, Scratch(), announce, complain)
+
+
+def serve(
+    options: Options,
+    token: str,
+    scratch: Scratch,
+    on_ready: Callable[[int, int], None],
+    on_error: Callable[[Error], None],
+    wanted: Callable[[], bool] = lambda: True,
+) -> NoReturn:
+    """Serves until a signal comes or the service is no longer `wanted`, then ends the process."""
+    # Ray forks to start its processes, and gRPC's fork handlers would hang those children before their exec.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM prints a stack trace, as if it were a crash
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    status = 1
+    try:
+        asyncio.run(_Service(options, token, scratch.path).run(on_ready, wanted))
+        status = 0
+    except Error as error:
+        on_error(error)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        logging.disable()  # Ray is about to lose its processes, and would say so
+        cluster.kill_descendants()
+        scratch.remove()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # Ray's exit handlers would wait for those processes
+
+
+class _Service:
+    def __init__(self, options: Options, token: str, scratch: Path) -> None:
+        self._options, self._scratch = options, scratch
+        self._identity: Identity | None = load_identity(options.tls_cert, options.tls_key)
+        self._credentials = self._identity.credentials(token) if self._identity else Credentials(token)
+        self._pool = Pool(options.cpus_per_worker)
+        self._size: int | None = None
+        self._failure: BaseException | None = None
+        self._stop = threading.Event()
+
+    async def run(self, on_ready: Callable[[int, int], None], wanted: Callable[[], bool]) -> None:
+        options, identity = self._options, self._identity
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        server = Server(options.settings(), self._credentials, self._pool.replace)
+        tls = (
+            grpc.ssl_server_credentials([(identity.key.encode(), identity.certificate.encode())]) if identity else None
+        )
+        port = await server.start(options.host, options.port, tls)
+        serving = asyncio.create_task(server.run())
+        # Off the main thread, Ray leaves the signals to us, and a slow start does not hold up a stop.
+        pool = threading.Thread(target=self._run_pool, args=(port,), name="towerfeed-pool", daemon=True)
+        pool.start()
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        try:
+            while not self._stop.is_set() and wanted():
+                if (await asyncio.wait([serving], timeout=_WATCH_S))[0]:
+                    serving.result()
+                if self._failure:
+                    raise self._failure
+                if self._pool.starting and self._size and len(server.status().workers) >= self._size:
+                    self._pool.starting = False
+                    on_ready(port, self._size)
+                elif self._pool.starting and time.monotonic() > deadline:
+                    raise ServiceError(
+                        f"Only {len(server.status().workers)} workers were up after {_START_TIMEOUT_S} s. "
+                        "Check that Ray has free CPUs, and that its nodes can reach this host."
+                    )
+        finally:
+            self._stop.set()
+            serving.cancel()
+            await asyncio.wait([serving])
+            if options.ray_address:
+                pool.join(_POOL_STOP_S)
+
+    def _run_pool(self, port: int) -> None:
+        options = self._options
+        try:
+            size = (
+                cluster.join_existing(options) if options.ray_address else cluster.start_private(options, self._scratch)
+            )
+            settings = self._worker_settings(port)
+            self._size = size
+            self._pool.run(size, settings, self._stop)
+        except BaseException as error:
+            self._failure = error
+
+    def _worker_settings(self, port: int) -> WorkerSettings:
+        import ray
+
+        options = self._options
+        host = options.host
+        spread = bool(options.ray_address) and not _is_loopback(host)
+        if is_wildcard(host):
+            host = ray.util.get_node_ip_address()
+        elif options.ray_address and not spread and sum(node["Alive"] for node in ray.nodes()) > 1:
+            raise ServiceError(
+                "Workers on the cluster's other nodes cannot reach a loopback address. Pass --host 0.0.0.0."
+            )
+        return WorkerSettings(
+            coordinator=join_address(host, port),
+            credentials=self._credentials,
+            cache_dir=options.cache_dir,
+            cache_bytes=options.cache_bytes,
+            host=None if spread else options.host,
+            tls_pem=self._identity.pem if self._identity else None,
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
