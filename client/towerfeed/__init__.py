@@ -1,0 +1,58 @@
+"""An input service whose stream of batches depends only on the data, the pipeline and the seed."""
+
+import importlib
+from types import ModuleType
+
+from towerfeed._batch import ArraySpec, Batch
+from towerfeed._feed import Feed
+from towerfeed._local import LocalService, local
+from towerfeed._pipeline import Pipeline, read_tfrecords
+from towerfeed._service import Service, connect
+from towerfeed._status import JobStatus, SkippedRecord, Status, WorkerStatus
+from towerfeed_protos.errors import (
+    AuthError,
+    CorruptRecord,
+    DataError,
+    Error,
+    LimitError,
+    PeerError,
+    PipelineError,
+    ServiceError,
+    StateError,
+    UsageError,
+)
+
+__all__ = [
+    "ArraySpec",
+    "AuthError",
+    "Batch",
+    "CorruptRecord",
+    "DataError",
+    "Error",
+    "Feed",
+    "JobStatus",
+    "LimitError",
+    "LocalService",
+    "PeerError",
+    "Pipeline",
+    "PipelineError",
+    "Service",
+    "ServiceError",
+    "SkippedRecord",
+    "StateError",
+    "Status",
+    "UsageError",
+    "WorkerStatus",
+    "connect",
+    "local",
+    "read_tfrecords",
+]
+
+_ADAPTORS = ("tensorflow",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, so that `import towerfeed` loads no framework.
+    if name in _ADAPTORS:
+        return importlib.import_module(f"towerfeed.{name}")
+    raise AttributeError(f"module 'towerfeed' has no attribute {name!r}")

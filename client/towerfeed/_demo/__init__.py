@@ -1,0 +1,1 @@
+"""`towerfeed demo`."""

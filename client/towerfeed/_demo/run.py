@@ -1,0 +1,87 @@
+"""Runs the demo, and checks what its trainers received."""
+
+import contextlib
+import json
+import math
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import towerfeed
+
+WORKERS = RANKS = TOWERS = EPOCHS = 2
+BATCH_SIZE = 64
+_SHARDS = 4
+_EXAMPLES = 4001  # so that each epoch ends with a padded step
+
+
+def run() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    console = Console(highlight=False, markup=False)
+    with tempfile.TemporaryDirectory() as folder:
+        console.print(f"Writing {_EXAMPLES:,} JPEGs into {_SHARDS} shards.")
+        from towerfeed._demo.images import write_shards
+
+        write_shards(Path(folder), _SHARDS, _EXAMPLES)
+        console.print(f"Starting {WORKERS} workers, and {RANKS} trainers of {TOWERS} towers each.")
+        with towerfeed.local(workers=WORKERS) as service, _trainers(service, folder) as trainers:
+            reports, seconds = _watch(trainers, console)
+
+    for rank, steps in enumerate(reports):
+        console.print(f"Rank {rank}: {len(steps)} steps.")
+    for epoch in range(EPOCHS):
+        ids = [id for steps in reports for step in steps if step["epoch"] == epoch for id in step["ids"]]
+        if sorted(ids) != list(range(_EXAMPLES)):
+            raise towerfeed.ServiceError(
+                f"Epoch {epoch} gave {len(ids):,} examples, {len(set(ids)):,} of them distinct."
+            )
+        loss = statistics.mean(step["loss"] for step in reports[0] if step["epoch"] == epoch)
+        console.print(f"Epoch {epoch}: all {len(ids):,} examples arrived exactly once. Mean loss {loss:.3f}.")
+    timed = sum(len(step["ids"]) for steps in reports for step in steps[1:])
+    console.print(f"{timed / seconds:,.0f} examples/s from the first step on, training included.")
+
+
+@contextlib.contextmanager
+def _trainers(service: towerfeed.LocalService, folder: str) -> Iterator[list["subprocess.Popen[bytes]"]]:
+    environment = {**os.environ, "TOWERFEED_ADDRESS": service.address, "TOWERFEED_TOKEN": service.token}
+    environment.pop("TOWERFEED_TLS_CA", None)
+    with contextlib.ExitStack() as stack:
+        trainers = []
+        for rank, end in enumerate(socket.socketpair()):  # for their gradients
+            command = [sys.executable, "-P", "-m", "towerfeed._demo.trainer", folder, str(rank), str(end.fileno())]
+            with end:
+                trainer = subprocess.Popen(
+                    command, env=environment, stdout=subprocess.PIPE, pass_fds=[end.fileno()], process_group=0
+                )
+            trainers.append(stack.enter_context(trainer))
+            stack.callback(trainer.kill)
+        yield trainers
+
+
+def _watch(trainers: list["subprocess.Popen[bytes]"], console: Console) -> tuple[list[list[Any]], float]:
+    """Gives each rank's steps, and the time from the first to the last."""
+    reports: list[list[Any]] = [[] for _ in trainers]
+    times = []
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
+        task = progress.add_task("Loading TensorFlow", total=EPOCHS * math.ceil(_EXAMPLES / BATCH_SIZE))
+        while any(lines := [trainer.stdout.readline() for trainer in trainers if trainer.stdout]):
+            times.append(time.perf_counter())
+            for steps, line in zip(reports, lines, strict=True):
+                steps += [json.loads(line)] if line else []
+            last = max(reports, key=len)[-1]
+            progress.update(task, advance=1, description=f"Epoch {last['epoch']}, loss {last['loss']:.3f}")
+    for rank, trainer in enumerate(trainers):
+        if trainer.wait():
+            raise towerfeed.PeerError(f"Trainer {rank} failed with status {trainer.returncode}; its output is above.")
+    return reports, times[-1] - times[0]

@@ -1,0 +1,132 @@
+"""A rank's stream of batches."""
+
+import secrets
+import weakref
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any, Protocol
+
+from towerfeed import _state
+from towerfeed._assembly import Form
+from towerfeed._batch import Batch
+from towerfeed._membership import Endpoint, Membership
+from towerfeed_protos.errors import Error, UsageError
+from towerfeed_protos.v1.coordinator_pb2 import Join
+
+
+class Reader(Protocol):
+    """Takes a feed's steps ahead of the trainer, as `Towers` does, so it must hear of a seek or a close."""
+
+    def _pause(self) -> None: ...
+
+    def _resume(self) -> None: ...
+
+    def _release(self) -> None: ...
+
+
+class Feed:
+    """Iterates over the batches of every epoch. `Service.feed` makes one."""
+
+    def __init__(self, owner: object, endpoint: Endpoint, join: Join, resume: _state.State | None, timeout_s: float):
+        self._owner = owner  # a local service lives as long as its feeds
+        self._endpoint, self._join, self._timeout_s = endpoint, join, timeout_s
+        self._reader: weakref.ref[Reader] | None = None
+        self._closed = False
+        self._open(self._join_at(resume))
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> Batch:
+        if self._reader:
+            raise UsageError("This feed's steps go to its Towers. Iterate over those.")
+        if (step := self._membership.take()) is None:
+            raise StopIteration
+        return step.batch(Batch, *step.whole())
+
+    def epoch(self) -> Iterator[Batch]:
+        """Yields the rest of the current epoch, once every rank has called this."""
+        return rest_of_epoch(self._barrier(), self, lambda batch: batch.last_in_epoch)
+
+    def seek(self, state: _state.State | None) -> None:
+        """Goes to a batch's `state`, or with None to the very start. Every rank must call this, with the same."""
+        if self._closed:
+            raise UsageError("The feed is closed.")
+        join = self._join_at(state)
+        join.seeks = self._join.seeks = self._join.seeks + 1
+        self._finalizer()
+        reader = self._reader and self._reader()
+        if reader:
+            reader._pause()
+        self._open(join)
+        if reader:
+            reader._resume()
+
+    @property
+    def element_spec(self) -> Any:
+        """An `ArraySpec` for each array of `Batch.data`. Waits for the first rows; None if the stream has none left."""
+        form = self._form()
+        return form and form.structure.pack(form.array_specs())
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """Of a whole epoch; None if a filter, unbatch or skip_bad_records decides it. Waits for the shards' index."""
+        handover = self._membership.handover
+        handover.wait(lambda: handover.plan is not None, "the shards to be indexed")
+        return handover.plan.steps_per_epoch if handover.plan and handover.plan.HasField("steps_per_epoch") else None
+
+    def close(self) -> None:
+        """Leaves the job. Other ranks can still take every step that this one took."""
+        self._close("")
+
+    def __enter__(self) -> "Feed":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._close(f"{type(error).__name__}: {error}".removesuffix(": ") if error else "")
+
+    def _close(self, reason: str) -> None:
+        self._closed = True
+        self._finalizer.detach()
+        try:
+            self._membership.close(reason)
+        finally:
+            if reader := self._reader and self._reader():
+                reader._release()
+
+    def _join_at(self, state: _state.State | None) -> Join:
+        join = Join(member=secrets.randbits(64))
+        join.MergeFrom(self._join)
+        if state is not None:
+            fingerprint, position = _state.from_dict(state)
+            join.fingerprint.CopyFrom(fingerprint)
+            join.position.CopyFrom(position)
+        return join
+
+    def _open(self, join: Join) -> None:
+        self._membership = Membership(self._endpoint, join, self._timeout_s)
+        self._finalizer = weakref.finalize(self, self._membership.close)
+
+    def _form(self) -> Form | None:
+        handover = self._membership.handover
+        handover.wait(lambda: handover.form is not None, "the first rows")
+        return handover.form
+
+    def _barrier(self) -> Callable[[], object]:
+        handover, is_open = self._membership.handover, self._membership.arrive()
+
+        def wait() -> None:
+            try:
+                handover.wait(is_open, "every rank to call epoch()", peers=True)
+            except Error:
+                return  # raised again in place of the step that it belongs to
+
+        return wait
+
+
+def rest_of_epoch(wait: Callable[[], object], steps: Iterator[Any], is_last: Callable[[Any], bool]) -> Iterator[Any]:
+    wait()
+    for step in steps:
+        yield step
+        if is_last(step):
+            return

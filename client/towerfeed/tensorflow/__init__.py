@@ -1,0 +1,5 @@
+"""Feeds TensorFlow devices."""
+
+from towerfeed.tensorflow._towers import Towers
+
+__all__ = ["Towers"]

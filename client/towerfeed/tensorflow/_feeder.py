@@ -1,0 +1,162 @@
+"""The thread that keeps the devices a step or two ahead of the model, eagerly or through a Session."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towerfeed._assembly import Assembly, Form
+from towerfeed._batch import Batch
+from towerfeed._membership import Membership
+from towerfeed.tensorflow._staging import Areas, Ticket, Tickets, to_tensor
+from towerfeed_protos.errors import printable
+from towerfeed_protos.tensors import Array
+
+_JOIN_S = 0.02
+_JOINS_MAX = 150
+
+
+class EagerOps:
+    def __init__(self, tickets: Tickets, devices: Sequence[str]) -> None:
+        self._tickets, self._devices = tickets, devices
+        self.areas: Areas | None = None
+
+    def prepare(self, form: Form) -> Areas:
+        self.areas = self.areas or Areas(form, self._devices)
+        return self.areas
+
+    def stage(self, towers: Sequence[Sequence[Array]]) -> None:
+        assert self.areas
+        with _eagerly():
+            self.areas.stage([[to_tensor(array) for array in arrays] for arrays in towers])
+
+    def enqueue(self, numbers: Sequence[int], text: str) -> None:
+        with _eagerly():
+            self._tickets.queue.enqueue([np.array(numbers, np.int64), text])
+
+    def size(self) -> int:
+        with _eagerly():
+            return int(self._tickets.queue.size())
+
+    def drain(self) -> None:
+        with _eagerly():
+            for _ in range(self.size()):
+                self._tickets.queue.dequeue()
+
+    def clear(self) -> None:
+        with _eagerly():
+            if self.areas:
+                self.areas.clear()
+
+    def close(self) -> None:
+        with _eagerly():
+            self._tickets.queue.close(cancel_pending_enqueues=True)
+
+
+class SessionOps:
+    """All are made at once, since the graph may be finalised before a Session exists."""
+
+    def __init__(self, tickets: Tickets, devices: Sequence[str], form: Form | None) -> None:
+        self.session: Any = None
+        self.areas = form and Areas(form, devices)
+        queue, placeholder = tickets.queue, tf.compat.v1.placeholder
+        with tf.device("/CPU:0"):
+            self._ticket = [placeholder(tf.int64, [5]), placeholder(tf.string, [])]
+            self._enqueue, self._dequeue, self._size = queue.enqueue(self._ticket), queue.dequeue(), queue.size()
+            self._close = queue.close(cancel_pending_enqueues=True)
+            self._inputs = (
+                [[placeholder(s.dtype, s.shape) for s in self.areas.specs] for _ in devices] if self.areas else []
+            )
+            started = tf.queue.FIFOQueue(1, [tf.bool], shapes=[[]], name="started")
+            self._start = started.enqueue(True)
+            self.has_started = started.size() > 0
+        self._stage = self.areas.stage(self._inputs) if self.areas else []
+        self._clear = self.areas.clear() if self.areas else []
+
+    def attach(self, session: Any) -> None:
+        self.session = session
+        session.run(self._start)
+
+    def prepare(self, form: Form) -> Areas:
+        assert self.areas
+        return self.areas
+
+    def stage(self, towers: Sequence[Sequence[Array]]) -> None:
+        pairs = zip(tf.nest.flatten(self._inputs), (array for arrays in towers for array in arrays), strict=True)
+        self.session.run(self._stage, dict(pairs))
+
+    def enqueue(self, numbers: Sequence[int], text: str) -> None:
+        self.session.run(self._enqueue, dict(zip(self._ticket, (numbers, text), strict=True)))
+
+    def size(self) -> int:
+        return int(self._tidy(self._size) or 0)
+
+    def drain(self) -> None:
+        for _ in range(self.size()):
+            self._tidy(self._dequeue)
+
+    def clear(self) -> None:
+        self._tidy(self._clear)
+
+    def close(self) -> None:
+        self._tidy(self._close)
+
+    def _tidy(self, fetches: Any) -> Any:
+        with contextlib.suppress(RuntimeError, tf.errors.OpError):  # a closed Session has tidied up by itself
+            return self.session.run(fetches) if self.session else None
+
+
+class Feeder:
+    def __init__(self, ops: EagerOps | SessionOps, membership: Membership) -> None:
+        self.error: BaseException | None = None
+        self.enqueued = threading.Semaphore(0)  # Ctrl-C can interrupt a wait on this, but not on the queue
+        self._ops, self._membership = ops, membership
+        self._stopping = False
+        self.thread = threading.Thread(target=self._run, name="towerfeed-towers", daemon=True)
+        self.thread.start()
+
+    def stop(self, unblock: Callable[[], None]) -> None:
+        """The membership must be closed already. `unblock` ends an enqueue that waits for room."""
+        self._stopping = True
+        for _ in range(_JOINS_MAX):
+            unblock()
+            if threading.current_thread() is self.thread:
+                break
+            self.thread.join(_JOIN_S)
+            if not self.thread.is_alive():
+                break
+        self.enqueued.release()
+
+    def _run(self) -> None:
+        kind, text = Ticket.END, ""
+        try:
+            while not self._stopping and (step := self._membership.take()):
+                self._feed(step)
+                del step  # or it would be held while the next one is waited for
+        except Exception as error:
+            self.error = error
+            kind, text = Ticket.ERROR, printable(f"towerfeed.{type(error).__name__}: {error}")
+        # Again and again, so that every later dequeue gets the same answer.
+        with contextlib.suppress(tf.errors.OpError, RuntimeError):  # the queue or the Session was closed
+            while not self._stopping:
+                self._ops.enqueue([kind, 0, 0, 0, 0], text)
+                self.enqueued.release()
+
+    def _feed(self, step: Assembly) -> None:
+        self._ops.prepare(step.form)
+        self._ops.stage([[*arrays, mask] for arrays, mask in map(step.tower, range(step.form.shares.towers))])
+        batch = step.batch(Batch, None, None)
+        self._ops.enqueue(
+            [Ticket.STEP, batch.count, batch.epoch, batch.step, batch.last_in_epoch], json.dumps(batch.state)
+        )
+        self.enqueued.release()
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with tf.__internal__.eager_context.eager_mode(), tf.device("/CPU:0"):
+        yield

@@ -1,0 +1,106 @@
+"""The ops behind `Towers`: a StagingArea on each device, and the queue of tickets that makes them safe to wait on.
+
+A bare Unstage cannot time out or be closed, and with one inter-op thread it hangs. So a step is staged on every device
+first and its ticket enqueued after, and nothing is unstaged until the ticket is out.
+"""
+
+import enum
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towerfeed._assembly import Form
+from towerfeed_protos.tensors import Array
+
+
+class Ticket(enum.IntEnum):
+    STEP = 0
+    END = 1
+    ERROR = 2
+
+
+class Tickets:
+    """A ticket is five numbers (its kind, count, epoch, step, last_in_epoch) and a text: the state, or the error."""
+
+    def __init__(self, capacity: int) -> None:
+        with tf.device("/CPU:0"):
+            self.queue = tf.queue.FIFOQueue(capacity, [tf.int64, tf.string], shapes=[[5], []], name="tickets")
+            self._never = tf.queue.FIFOQueue(1, [tf.int64], shapes=[[]], name="end_of_feed")
+
+    def raise_out_of_range(self) -> Any:
+        """An op that fails as the end of any TensorFlow input does, while `queue` stays open for a seek."""
+        with tf.device("/CPU:0"), tf.control_dependencies(_ops(self._never.close())):
+            return self._never.dequeue()
+
+    def checked(self) -> tuple[Any, Any]:
+        """In a graph: a step's ticket, or an op that fails for any other."""
+        with tf.device("/CPU:0"):
+            numbers, text = self.queue.dequeue()
+            # Not OutOfRangeError, which training loops take for the proper end.
+            sound = tf.raw_ops.Assert(condition=tf.not_equal(numbers[0], int(Ticket.ERROR)), data=[text])
+            with tf.control_dependencies([sound]):
+                zero = tf.cond(
+                    tf.equal(numbers[0], int(Ticket.END)), self.raise_out_of_range, lambda: tf.zeros([], tf.int64)
+                )
+            return numbers + zero, text
+
+
+class Areas:
+    def __init__(self, form: Form, devices: Sequence[str]) -> None:
+        rows = form.shares.tower_rows
+        self.structure = form.structure
+        self.specs = [
+            tf.TensorSpec((rows, *column.row_shape), tf.string if column.packed else column.dtype)
+            for column in form.columns
+        ] + [tf.TensorSpec([rows], tf.bool)]
+        self._areas: list[tuple[int, str, list[int], dict[str, Any]]] = []  # tower, device, columns, attributes
+        self._towers = len(devices)
+        for tower, device in enumerate(devices):
+            on_host = tf.DeviceSpec.from_string(device).device_type == "CPU"
+            strings = [i for i, spec in enumerate(self.specs) if spec.dtype == tf.string and not on_host]
+            numbers = [i for i in range(len(self.specs)) if i not in strings]
+            for place, columns in ((device, numbers), ("/CPU:0", strings)):  # accelerators hold no strings
+                if columns:
+                    self._areas.append((tower, place, columns, {"shared_name": f"towerfeed_{uuid.uuid4().hex}"}))
+
+    def stage(self, towers: Sequence[Sequence[Any]]) -> list[Any]:
+        done = []
+        for tower, device, columns, name in self._areas:
+            with tf.device(device):
+                done.append(tf.raw_ops.Stage(values=[towers[tower][i] for i in columns], **name))
+        return done
+
+    def unstage(self) -> list[list[Any]]:
+        towers: list[list[Any]] = [[None] * len(self.specs) for _ in range(self._towers)]
+        for tower, device, columns, name in self._areas:
+            with tf.device(device):
+                tensors = tf.raw_ops.Unstage(dtypes=[self.specs[i].dtype for i in columns], **name)
+            for i, tensor in zip(columns, tensors, strict=True):
+                tensor.set_shape(self.specs[i].shape)
+                towers[tower][i] = tensor
+        return towers
+
+    def clear(self) -> list[Any]:
+        done = []
+        for _, device, columns, name in self._areas:
+            with tf.device(device):
+                done.append(tf.raw_ops.StageClear(dtypes=[self.specs[i].dtype for i in columns], **name))
+        return done
+
+
+def to_tensor(array: Array) -> Any:
+    """Without a copy, if the array is aligned numbers."""
+    if array.dtype == object:
+        return tf.constant(array, tf.string)
+    if not array.size or array.ctypes.data % 64:
+        return tf.constant(array)
+    if array.dtype.name == "bfloat16":  # NumPy does not export it
+        return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def _ops(op: Any) -> list[Any]:
+    return [] if op is None else [op]  # run eagerly, an op gives None

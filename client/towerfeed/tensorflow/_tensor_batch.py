@@ -1,0 +1,42 @@
+"""A `Batch` that can cross into and out of `tf.function`, and be fetched by a Session."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.client.session import register_session_run_conversion_functions
+
+from towerfeed._batch import Batch
+
+
+class TensorBatch(Batch):
+    """Its numbers and state are Python values wherever they have a value, and scalar tensors inside a graph.
+
+    They cross as arrays, since `tf.function` would trace again for every new Python number.
+    """
+
+    def __tf_flatten__(self) -> tuple[tuple[()], tuple[Any, ...]]:
+        numbers = (self.count, self.epoch, self.step, self.last_in_epoch)
+        state = np.array(json.dumps(self.state).encode(), object) if isinstance(self.state, dict) else self.state
+        return (), (self.data, self.mask, *(np.array(n) if isinstance(n, int) else n for n in numbers), state)
+
+    @classmethod
+    def __tf_unflatten__(cls, metadata: object, components: Sequence[Any]) -> Self:
+        data, mask, *scalars = components
+        count, epoch, step, last, state = map(_value, scalars)
+        return cls(data, mask, count, epoch, step, last, json.loads(state) if isinstance(state, bytes) else state)
+
+
+def _value(scalar: Any) -> Any:
+    if isinstance(scalar, tf.Tensor) and not tf.is_symbolic_tensor(scalar):
+        scalar = scalar.numpy()
+    return scalar.item() if isinstance(scalar, np.ndarray | np.generic) and not scalar.ndim else scalar
+
+
+def _fetch(batch: TensorBatch) -> tuple[list[Any], Any]:
+    return tf.nest.flatten(batch), lambda values: tf.nest.pack_sequence_as(batch, values)
+
+
+register_session_run_conversion_functions(TensorBatch, _fetch)

@@ -1,0 +1,218 @@
+"""Gives each device of a trainer its slice of every step, already on the device."""
+
+import contextlib
+import json
+import weakref
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Any
+
+import tensorflow as tf
+
+from towerfeed._arguments import whole_number
+from towerfeed._batch import Batch
+from towerfeed._feed import Feed, rest_of_epoch
+from towerfeed._membership import Membership
+from towerfeed._state import State
+from towerfeed.tensorflow._feeder import EagerOps, Feeder, SessionOps
+from towerfeed.tensorflow._interrupt import InterruptWatch
+from towerfeed.tensorflow._staging import Ticket, Tickets
+from towerfeed.tensorflow._tensor_batch import TensorBatch
+from towerfeed_protos.errors import UsageError
+
+_CAPACITY_MAX = 64
+
+
+class Towers:
+    """Iterates over lists with one `Batch` of tensors for each device. It takes the feed over, and closes it.
+
+    Made inside a v1 graph, it waits for the feed's first rows, and `start(session)` sets it going.
+
+    Args:
+        feed: Opened with `towers=len(devices)`.
+        devices: Names such as "/GPU:0", or logical devices.
+        capacity: How many steps may wait on the devices, besides the one that is being staged.
+    """
+
+    def __init__(self, feed: Feed, devices: Sequence[Any], *, capacity: int = 2) -> None:
+        if not isinstance(feed, Feed):
+            raise UsageError(f"Towers takes what service.feed(pipeline) gives, not a {type(feed).__name__}.")
+        if tf.inside_function():
+            raise UsageError("Make Towers outside tf.function, and call its dequeue() inside.")
+        if feed._reader:
+            raise UsageError("This feed already has Towers. Open another feed for these.")
+        self._devices = _names(devices)
+        if len(self._devices) != feed._join.towers:
+            raise UsageError(
+                f"The feed has towers={feed._join.towers}, and Towers got {len(self._devices)} devices. "
+                f"Pass towers={len(self._devices)} to service.feed."
+            )
+        self._feed = feed
+        with tf.name_scope("towerfeed"):
+            self._tickets = Tickets(whole_number("capacity", capacity, 1, _CAPACITY_MAX))
+            if tf.executing_eagerly():
+                self._running = _Running(EagerOps(self._tickets, self._devices))
+                self._running.start(feed._membership)
+            else:
+                self._running = _Running(SessionOps(self._tickets, self._devices, feed._form()))
+        self._finalizer = weakref.finalize(self, self._running.release)
+        feed._reader = weakref.ref(self)
+
+    def start(self, session: Any) -> None:
+        """Starts feeding a v1 Session."""
+        ops = self._running.ops
+        if not isinstance(ops, SessionOps) or ops.session:
+            raise UsageError("start(session) is for Towers made in a v1 graph, once. These are running already.")
+        ops.attach(session)
+        self._running.start(self._feed._membership)
+
+    def __iter__(self) -> "Towers":
+        return self
+
+    def __next__(self) -> list[Batch]:
+        ops, feeder = self._running.ops, self._running.feeder
+        if not isinstance(ops, EagerOps) or not tf.executing_eagerly():
+            raise UsageError("Inside a graph or a tf.function, call towers.dequeue() instead of iterating.")
+        assert feeder
+        if self._finalizer.alive:
+            feeder.enqueued.acquire()
+        if not self._finalizer.alive:
+            raise UsageError("The feed is closed.")
+        with tf.device("/CPU:0"):
+            numbers, text = self._tickets.queue.dequeue()
+        kind, count, epoch, step, last = numbers.numpy().tolist()
+        if kind == Ticket.END:
+            raise StopIteration
+        if kind == Ticket.ERROR:
+            if feeder.error:
+                raise feeder.error.with_traceback(None)
+            return next(self)  # left by a Ctrl-C that Python handled after all
+        assert ops.areas
+        state = text.numpy()
+        return [
+            self._batch(tensors, count, epoch, step, bool(last), json.loads(state)) for tensors in ops.areas.unstage()
+        ]
+
+    def epoch(self) -> Iterator[list[Batch]]:
+        """Yields the rest of the current epoch, once every rank has called this."""
+        return rest_of_epoch(self._feed._barrier(), self, lambda batches: batches[0].last_in_epoch)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def dequeue(self) -> list[Batch]:
+        """The next step, eagerly or as ops. It raises `tf.errors.OutOfRangeError` at the end of the stream.
+
+        In a graph, `count`, `epoch`, `step` and `last_in_epoch` are scalar tensors, and `state` is one of JSON.
+        """
+        if tf.executing_eagerly():
+            with contextlib.suppress(StopIteration):
+                return next(self)
+            raise tf.errors.OutOfRangeError(None, None, "The feed has ended.")
+        if (form := self._feed._form()) is None:
+            raise tf.errors.OutOfRangeError(None, None, "The feed has no step left, so its shapes are not known.")
+        ops = self._running.ops
+        areas = ops.prepare(form)
+        self._running.watch_for_interrupts()
+        guard = []
+        if isinstance(ops, SessionOps):
+            guard.append(tf.raw_ops.Assert(condition=ops.has_started, data=["Call towers.start(session) first."]))
+        with tf.control_dependencies(guard):
+            numbers, state = self._tickets.checked()
+        with tf.control_dependencies([numbers]):
+            towers = areas.unstage()
+        # Every output waits for every Unstage, or fetching one tower alone would put the others out of step.
+        with tf.control_dependencies([tensor.op for tensors in towers for tensor in tensors]):
+            towers = [[_identity(tensor) for tensor in tensors] for tensors in towers]
+            with tf.device("/CPU:0"):
+                _, count, epoch, step, last = tf.unstack(tf.identity(numbers))
+                last, state = tf.cast(last, tf.bool), tf.identity(state)
+        return [self._batch(tensors, count, epoch, step, last, state) for tensors in towers]
+
+    def seek(self, state: State | None) -> None:
+        """The feed's `seek`. What is staged is dropped, and functions that were traced go on working."""
+        self._feed.seek(state)
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def __enter__(self) -> "Towers":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        cause = self._running.feeder and self._running.feeder.error
+        self._feed.__exit__(kind, error, traceback)
+        if cause and isinstance(error, tf.errors.InvalidArgumentError) and "towerfeed." in error.message:
+            raise cause from None  # a graph could pass on only its text
+
+    def _batch(self, tensors: list[Any], *facts: Any) -> Batch:
+        areas = self._running.ops.areas
+        assert areas
+        return TensorBatch(areas.structure.pack(tensors[:-1]), tensors[-1], *facts)
+
+    def _pause(self) -> None:
+        self._running.pause()
+
+    def _resume(self) -> None:
+        if self._running.feeder:
+            self._running.start(self._feed._membership)
+
+    def _release(self) -> None:
+        self._finalizer()
+
+
+class _Running:
+    """All that must be stopped. It does not refer to its Towers, so dropping those stops it."""
+
+    def __init__(self, ops: EagerOps | SessionOps) -> None:
+        self.ops = ops
+        self.feeder: Feeder | None = None
+        self._membership: Membership | None = None
+        self._watch: InterruptWatch | None = None
+
+    def start(self, membership: Membership) -> None:
+        self._membership, self.feeder = membership, Feeder(self.ops, membership)
+
+    def watch_for_interrupts(self) -> None:
+        self._watch = self._watch or InterruptWatch(self._interrupt)
+
+    def pause(self) -> None:
+        if self.feeder:
+            self.feeder.stop(self.ops.drain)
+            self.ops.drain()
+            self.ops.clear()
+
+    def release(self) -> None:
+        if self._watch:
+            self._watch.close()
+        if self.feeder and self._membership:
+            self._membership.close()
+            self.feeder.stop(self.ops.close)
+            self.ops.drain()
+            self.ops.clear()
+
+    def _interrupt(self) -> None:
+        with contextlib.suppress(tf.errors.OpError, RuntimeError):
+            if self.feeder and not self.ops.size():
+                self.ops.enqueue([Ticket.ERROR, 0, 0, 0, 0], "The wait for a step was interrupted.")
+
+
+def _identity(tensor: Any) -> Any:
+    with tf.device(tensor.device):
+        return tf.identity(tensor)
+
+
+def _names(devices: Sequence[Any]) -> list[str]:
+    try:
+        if isinstance(devices, str):
+            raise TypeError
+        specs = [tf.DeviceSpec.from_string(getattr(device, "name", device)) for device in devices]
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"devices must be a list of names such as ['/GPU:0', '/GPU:1'], not {devices!r}.") from None
+    if tf.executing_eagerly():
+        # Soft placement would put the tower on the CPU without a word.
+        present = [tf.DeviceSpec.from_string(device.name) for device in tf.config.list_logical_devices()]
+        for spec in specs:
+            if not any((p.device_type, p.device_index) == (spec.device_type, spec.device_index or 0) for p in present):
+                raise UsageError(
+                    f"There is no device {spec.to_string()}. This process has {[p.to_string() for p in present]}."
+                )
+    return [spec.to_string() for spec in specs]
