@@ -1,0 +1,57 @@
+"""One timed run of one contender, in a process of its own. Prints a line of JSON."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import WORKLOADS
+
+_WARM_UP_S = 4  # from the first batch: autotuning, chunk sizing and the page cache settle
+_WARM_UP_STEPS = 20
+
+
+def _cpu_s() -> tuple[float, float]:
+    """Of this process, and of it with all that it started. A process's user time includes what it ran niced."""
+    own = time.process_time()
+    total = own
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(child.cpu_times()[:2])
+    return own, total
+
+
+def _take(batches: Iterator[Any], seconds: float, least: int = 1) -> tuple[int, float]:
+    began, steps = time.perf_counter(), 0
+    while steps < least or time.perf_counter() - began < seconds:
+        next(batches)
+        steps += 1
+    return steps, time.perf_counter() - began
+
+
+def main(contender: str, setting: str, workload: str, folder: str, seconds: str) -> None:
+    with CONTENDERS[contender][setting](workload, Path(folder)) as batches:
+        next(batches)
+        _take(batches, _WARM_UP_S, _WARM_UP_STEPS)
+        own_before, total_before = _cpu_s()
+        steps, elapsed_s = _take(batches, float(seconds))
+        own, total = _cpu_s()
+        examples = steps * WORKLOADS[workload].batch_size
+        result = {
+            "rate": examples / elapsed_s,
+            "cpu_us": (total - total_before) / examples * 1e6,
+            "trainer_cpu_us": (own - own_before) / examples * 1e6,
+        }
+        print(json.dumps(result), flush=True)
+    os._exit(0)  # tf.data service's client would wait for the workers that were just ended
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
