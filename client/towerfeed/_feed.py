@@ -23,6 +23,8 @@ class Reader(Protocol):
 
     def _release(self) -> None: ...
 
+    def _cause(self, error: BaseException) -> BaseException | None: ...
+
 
 class Feed:
     """Iterates over the batches of every epoch. `Service.feed` makes one."""
@@ -83,7 +85,12 @@ class Feed:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        reader = self._reader and self._reader()
+        cause = reader._cause(error) if reader and error else None
+        error = cause or error
         self._close(f"{type(error).__name__}: {error}".removesuffix(": ") if error else "")
+        if cause:
+            raise cause from None
 
     def _close(self, reason: str) -> None:
         self._closed = True

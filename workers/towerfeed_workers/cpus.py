@@ -14,6 +14,8 @@ _THREAD_VARIABLES = (
 )
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
+confined_threads: int | None = None  # stays None in a trainer's process, whose settings are its own
+
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Libraries count the host's cores, and a container that starts that many threads is throttled."""
@@ -28,7 +30,8 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 def confine(cpus: int) -> int:
     """Sets up a worker's process before TensorFlow loads: threads for its CPUs, and no GPU. Gives the threads."""
-    threads = min(cpus, usable_cpus())
+    global confined_threads
+    confined_threads = threads = min(cpus, usable_cpus())
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     os.environ.update(dict.fromkeys(_GPU_VARIABLES, "-1"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -35,6 +35,8 @@ class PythonElements:
         for origin, key, *leaves in zip(rows.origins.tolist(), rows.keys.tolist(), *columns, strict=True):
             for element, example in self._run(0, structure.pack(leaves), key, draws):
                 output, values = flatten(element)
+                if not values:
+                    raise RecordFailed(f"{self._calls[-1]} returned no array. Does it lack a return statement?")
                 arrays = [_to_array(value, self._calls[-1]) for value in values]
                 form = output, [(array.dtype, array.shape) for array in arrays]
                 if not groups or groups[-1].form != form:

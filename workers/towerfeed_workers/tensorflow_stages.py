@@ -13,6 +13,7 @@ from towerfeed_protos.errors import Error, PipelineError
 from towerfeed_protos.structure import flatten
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Stage
+from towerfeed_workers import cpus
 from towerfeed_workers.numpy_stages import arguments, check_row_count, require_dense
 from towerfeed_workers.order import Draws
 from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
@@ -20,6 +21,11 @@ from towerfeed_workers.tracebacks import describe, describe_op_error
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
 _PASSING = (tf.errors.UnavailableError, tf.errors.ResourceExhaustedError, tf.errors.DeadlineExceededError)
+
+if cpus.confined_threads:
+    with contextlib.suppress(RuntimeError):  # the user's module has started TensorFlow, which then read the environment
+        tf.config.threading.set_intra_op_parallelism_threads(cpus.confined_threads)
+        tf.config.threading.set_inter_op_parallelism_threads(cpus.confined_threads)
 
 
 def with_specs(rows: Rows) -> Layout:

@@ -32,7 +32,7 @@ class Tickets:
 
     def raise_out_of_range(self) -> Any:
         """An op that fails as the end of any TensorFlow input does, while `queue` stays open for a seek."""
-        with tf.device("/CPU:0"), tf.control_dependencies(_ops(self._never.close())):
+        with tf.device("/CPU:0"), tf.control_dependencies([self._never.close(cancel_pending_enqueues=True)]):
             return self._never.dequeue()
 
     def checked(self) -> tuple[Any, Any]:
@@ -100,7 +100,3 @@ def to_tensor(array: Array) -> Any:
     if array.dtype.name == "bfloat16":  # NumPy does not export it
         return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-
-
-def _ops(op: Any) -> list[Any]:
-    return [] if op is None else [op]  # run eagerly, an op gives None

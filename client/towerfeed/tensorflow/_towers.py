@@ -138,10 +138,16 @@ class Towers:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        cause = self._running.feeder and self._running.feeder.error
         self._feed.__exit__(kind, error, traceback)
-        if cause and isinstance(error, tf.errors.InvalidArgumentError) and "towerfeed." in error.message:
-            raise cause from None  # a graph could pass on only its text
+
+    def _cause(self, error: BaseException) -> BaseException | None:
+        """What a graph could pass on only as text."""
+        if isinstance(error, tf.errors.InvalidArgumentError) and "towerfeed." in error.message:
+            return self._running.feeder.error if self._running.feeder else None
+        # Python raises a pending Ctrl-C while TensorFlow builds the op's exception, which pybind11 then reports so.
+        if isinstance(error, RuntimeError) and "REPLACED BY KeyboardInterrupt" in str(error):
+            return KeyboardInterrupt()
+        return None
 
     def _batch(self, tensors: list[Any], *facts: Any) -> Batch:
         areas = self._running.ops.areas

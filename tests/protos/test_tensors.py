@@ -1,0 +1,69 @@
+import collections
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from towerfeed_protos import tensors
+from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.shares import Shares
+from towerfeed_protos.structure import Structure, flatten
+from towerfeed_protos.v1.rows_pb2 import Column
+
+
+def round_trip(column, rows):
+    return tensors.unpack(column, len(rows), memoryview(tensors.pack(column, rows)))
+
+
+@given(st.lists(st.lists(st.binary(max_size=20), min_size=2, max_size=2), min_size=1))
+def test_strings_keep_every_byte(rows):
+    assert round_trip(Column(dtype="string", shape=[2]), np.array(rows, object)).tolist() == rows
+
+
+@pytest.mark.parametrize("dtype", ["int16", "bfloat16", "string"])
+def test_rows_of_varying_shape_keep_their_shapes(dtype):
+    rows = [np.arange(2 * length).reshape(length, 2) for length in (3, 0, 1)]
+    rows = [
+        row.astype("S").astype(object) if dtype == "string" else row.astype(tensors.numpy_dtype(dtype)) for row in rows
+    ]
+    back = round_trip(Column(dtype=dtype, shape=[-1, 2]), rows)
+    assert [(row.shape, row.dtype, row.tolist()) for row in back] == [(r.shape, r.dtype, r.tolist()) for r in rows]
+
+
+@given(st.sampled_from(["string", "int32"]), st.sampled_from([[-1], [-1, 2], [-1, -1]]), st.data())
+def test_damaged_columns_are_refused_or_come_out_whole(dtype, shape, data):
+    column = Column(dtype=dtype, shape=shape)
+    row = np.full([2] * len(shape), b"ab" if dtype == "string" else 7, tensors.numpy_dtype(dtype))
+    packed = bytearray(tensors.pack(column, [row, row]))
+    start = data.draw(st.integers(0, len(packed)))
+    packed[start : start + data.draw(st.integers(0, 9))] = data.draw(st.binary(max_size=9))
+    with contextlib.suppress(tensors.FrameError):
+        assert tensors.pack(column, list(tensors.unpack(column, 2, memoryview(packed)))) == packed
+
+
+def test_a_structure_survives_the_wire():
+    Point = collections.namedtuple("Point", "x y")
+    element = {"b": (1, None, Point(2, {5: 3, 4: [7, 8]})), "a": 4}
+    structure, leaves = flatten(element)
+    back = Structure.from_proto(structure.to_proto()).pack(leaves)
+    assert leaves == [4, 1, 2, [7, 8], 3]
+    assert back == element
+    assert back["b"][2].y[5] == 3
+    assert structure.paths()[3] == "element['b'][2]['y'][4]"
+
+
+def test_keys_that_cannot_travel_are_refused():
+    with pytest.raises(PipelineError, match="all strings or all ints"):
+        flatten({(1, 2): 3})
+
+
+@given(st.integers(1, 100), st.integers(1, 7), st.integers(1, 4), st.data())
+def test_towers_share_a_step_evenly_and_in_order(batch, world_size, towers, data):
+    count, shares = data.draw(st.integers(1, batch)), Shares(batch, world_size, towers)
+    bounds = [shares.bounds(count, rank) for rank in range(world_size)]
+    sizes = np.concatenate([np.diff(rank) for rank in bounds])
+    assert [0] + [rank[-1] for rank in bounds] == [rank[0] for rank in bounds] + [count]
+    assert sizes.max() - sizes.min() <= 1
+    assert sizes.max() <= shares.tower_rows

@@ -1,0 +1,126 @@
+import gzip
+import os
+import struct
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import towerfeed
+from tests import shards
+from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
+from towerfeed_workers import inflate
+from towerfeed_workers.cache import Cache
+from towerfeed_workers.records import Records, index_shard
+from towerfeed_workers.store import Store
+
+RECORDS = [b"first", b"", bytes(range(256)) * 300, b"\0\0", np.random.default_rng(0).bytes(3 << 20), b"last"]
+ENCODINGS = {
+    "plain": bytes,
+    "gzip": gzip.compress,
+    "zlib": zlib.compress,
+    "gzip members": lambda data: b"".join(gzip.compress(data[i : i + 50_001]) for i in range(0, len(data), 50_001)),
+    "gzip with an empty member and padding": lambda data: gzip.compress(b"") + gzip.compress(data) + bytes(700),
+}
+
+
+def open_shard(path, skip=0):
+    store = Store(Cache(path.parent / "cache", 1 << 30), lambda *_: None, lambda: None)
+    listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
+    return Records([index_shard(Source(skip_bad_records=skip), listed, store, "")], store)
+
+
+def read(path, skip=0):
+    records = open_shard(path, skip)
+    data, bad, _ = records.read(np.arange(len(records)))
+    return [bad.get(place, record) for place, record in enumerate(data)]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("records", [RECORDS, [], [b"%d" % n for n in range(80_000)]], ids=["mixed", "none", "many"])
+def test_content_and_not_the_name_tells_the_compression(tmp_path, encoding, records):
+    path = tmp_path / ("shard.gz" if encoding == "plain" else "shard.tfrecord")
+    path.write_bytes(ENCODINGS[encoding](shards.encode(records)))
+    assert read(path) == records
+
+
+@pytest.mark.parametrize("length", [0x8B1F, 0x088B1F, 0x9C78])
+def test_a_first_length_that_looks_like_compression_is_still_plain(tmp_path, length):
+    (path := tmp_path / "shard").write_bytes(shards.encode([bytes(length), b"next"]))
+    assert read(path) == [bytes(length), b"next"]
+
+
+@pytest.mark.parametrize("content", [b"x^2 + y^2 = 1\n", b"a,b\n1,2\n" * 9, b"\xff\xd8\xff\xe0\0\x10JFIF\0\1", b"hi"])
+@pytest.mark.parametrize("encoding", ["plain", "gzip"])
+def test_another_kind_of_file_is_refused_even_when_skipping(tmp_path, content, encoding):
+    (path := tmp_path / "notes").write_bytes(ENCODINGS[encoding](content))
+    with pytest.raises(towerfeed.DataError, match="notes is not a TFRecord file"):
+        read(path, skip=5)
+
+
+@settings(max_examples=400)
+@given(st.lists(st.binary(max_size=40), min_size=1, max_size=8), st.sampled_from(list(ENCODINGS)), st.data())
+def test_damaged_bytes_never_give_a_wrong_record(records, encoding, data):
+    whole = ENCODINGS[encoding](shards.encode(records))
+    start = data.draw(st.integers(0, len(whole) - 1))
+    damaged = bytearray(whole[:start] if data.draw(st.booleans()) else whole)
+    for offset, bits in enumerate(data.draw(st.binary(max_size=3)), start):
+        if offset < len(damaged):
+            damaged[offset] ^= bits
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "shard")).write_bytes(damaged)
+        try:
+            found = read(path, skip=100)
+        except towerfeed.DataError:
+            assert damaged != whole
+            return
+    good = [(place, record) for place, record in enumerate(found) if isinstance(record, bytes)]
+    assert all(record == records[place] for place, record in good)
+    if len(good) == len(found) < len(records):  # only a cut between two records or two members can go unseen
+        assert len(damaged) < len(whole)
+
+
+def test_a_huge_length_is_refused_before_it_is_read(tmp_path):
+    length = struct.pack("<Q", 1 << 40)
+    (path := tmp_path / "shard").write_bytes(shards.encode([b"a"]) + length + shards.checksum(length))
+    with pytest.raises(towerfeed.LimitError, match="record 1 is 1,099,511,627,776 bytes, over the limit"):
+        read(path, skip=1)
+
+
+def test_inflation_stops_at_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(inflate, "INFLATED_SHARD_BYTES_MAX", 4 << 20)
+    (path := tmp_path / "shard").write_bytes(gzip.compress(shards.encode([bytes(1 << 20)] * 20)))
+    with pytest.raises(towerfeed.LimitError, match="shard, inflated, is"):
+        read(path)
+    assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["plain", "zlib"])
+def test_a_shard_rewritten_under_a_cached_index_is_noticed(tmp_path, encoding):
+    (path := tmp_path / "shard").write_bytes(ENCODINGS[encoding](shards.encode([b"ab", b"cdef"])))
+    running, before = open_shard(path), path.stat()
+    path.write_bytes(ENCODINGS[encoding](shards.encode([b"wxyz", b"uv"])))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read(path) == [b"wxyz", b"uv"]
+    with pytest.raises(towerfeed.DataError, match="changed while the job was reading it"):
+        running.read(np.arange(2))
+
+
+def test_a_shard_that_is_only_touched_goes_on(tmp_path):
+    (path := tmp_path / "shard").write_bytes(shards.encode([b"ab"]))
+    running = open_shard(path)
+    os.utime(path, (1, 1))
+    assert running.read(np.arange(1))[0].tolist() == [b"ab"]
+
+
+@pytest.mark.parametrize("entry", ["*.index", "*.data"])
+def test_damage_to_the_cache_is_mended_and_not_blamed_on_a_record(tmp_path, entry):
+    (path := tmp_path / "shard").write_bytes(gzip.compress(shards.encode(RECORDS)))
+    read(path)
+    (cached,) = (tmp_path / "cache").glob(entry)
+    shards.flip(cached, 60)
+    assert read(path) == RECORDS
