@@ -15,6 +15,7 @@ from tests import shards
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
 from towerfeed_workers import inflate
 from towerfeed_workers.cache import Cache
+from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.records import Records, index_shard
 from towerfeed_workers.store import Store
 
@@ -31,7 +32,7 @@ ENCODINGS = {
 def open_shard(path, skip=0):
     store = Store(Cache(path.parent / "cache", 1 << 30), lambda *_: None, lambda: None)
     listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
-    return Records([index_shard(Source(skip_bad_records=skip), listed, store, "")], store)
+    return Records([index_shard(Source(skip_bad_records=skip), listed, store, "")], store, MappedShards())
 
 
 def read(path, skip=0):
@@ -124,3 +125,14 @@ def test_damage_to_the_cache_is_mended_and_not_blamed_on_a_record(tmp_path, entr
     (cached,) = (tmp_path / "cache").glob(entry)
     shards.flip(cached, 60)
     assert read(path) == RECORDS
+
+
+def test_a_mapped_shard_is_checked_and_its_truncation_is_an_error_not_a_crash(tmp_path):
+    (path := tmp_path / "shard").write_bytes(shards.encode(b"%04d" % number for number in range(5000)))
+    shards.flip(path, 20 * 77 + 13)
+    running = open_shard(path)
+    assert list(running.read(np.arange(5000))[1]) == [77]
+    assert str(path) in Path("/proc/self/maps").read_text()
+    os.truncate(path, 20 * 100)
+    with pytest.raises(towerfeed.DataError, match="changed while the job was reading it"):
+        running.read(np.arange(5000))

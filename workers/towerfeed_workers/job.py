@@ -1,5 +1,6 @@
 """One job on one worker: turns a chunk's records into rows, and finds out which records are bad."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from towerfeed_protos.errors import Error, PipelineError, printable, to_failure
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask
 from towerfeed_workers import order
+from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.program import RECORDS, Program
 from towerfeed_workers.queue import Held
 from towerfeed_workers.records import Records
@@ -28,13 +30,13 @@ class _Bad:
 
 
 class Job:
-    def __init__(self, load: LoadTask, store: Store, shadow_modules: bool) -> None:
+    def __init__(self, load: LoadTask, store: Store, in_trainer: bool) -> None:
         self._seed = load.seed
         self._shuffle = load.pipeline.HasField("shuffle")
         self._skips_max = load.pipeline.source.skip_bad_records
-        self._records = Records(load.shards, store)
+        self._records = Records(load.shards, store, None if in_trainer else MappedShards())
         self._advance = store.advance
-        self._code = UserCode(load.pipeline.code, shadow_modules)
+        self._code = UserCode(load.pipeline.code, shadow=not in_trainer)
         with self._code.active():
             self._program = Program(load.pipeline.stages, self._code.functions())
 
@@ -46,6 +48,7 @@ class Job:
             blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
             return self._report(numbers, [], [blamed], 0)
         data, corrupt, read_bytes = self._records.read(numbers)
+        data.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
         records = Rows(RECORDS, [data], np.arange(len(numbers)), numbers.astype(np.uint64))
         groups: list[Rows] = []
         bad: list[_Bad] = []
@@ -75,11 +78,7 @@ class Job:
 
     def _bisect(self, records: Rows, draws: order.Draws) -> Iterator[Rows | _Bad]:
         """A vectorised call does not say which row it failed on, so halves are tried until one record is left."""
-
-        def run() -> list[Rows]:
-            # A copy, since a function may have changed its input before it failed.
-            return self._program(records[np.arange(len(records))], draws)
-
+        run = functools.partial(self._program, records, draws)
         try:
             groups = with_backoff(run, Interrupted) if len(records) == 1 else run()
         except (RecordFailed, Interrupted) as error:

@@ -15,6 +15,7 @@ from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
 from towerfeed_workers import tfrecord
 from towerfeed_workers.index import Index
+from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.store import ShardFile, Store, changed
 
@@ -49,8 +50,9 @@ def reading(path: bytes, action: Callable[[], _T]) -> _T:
 
 
 class Records:
-    def __init__(self, shards: Sequence[Shard], store: Store) -> None:
+    def __init__(self, shards: Sequence[Shard], store: Store, mapped: MappedShards | None = None) -> None:
         self._shards = shards
+        self._mapped = mapped
         self._store = store
         self._starts = np.cumsum([0, *(shard.records for shard in shards)], dtype=np.int64)
         self._indexes: dict[int, tuple[tuple[int, ...], Index]] = {}  # with the version of the file that each is for
@@ -87,8 +89,10 @@ class Records:
             index = self._index(shard, file)
             entries = index.entries[numbers[:-1] if numbers[-1] == len(index.entries) else numbers]
             with self._store.plain(file, index) as descriptor:
-                lengths, offsets = entries["length"].tolist(), entries["offset"].tolist()
-                data = list(map(os.pread, itertools.repeat(descriptor), lengths, offsets))
+                lengths, offsets = entries["length"], entries["offset"]
+                # Not an inflated copy, which a mapping would keep on the disk after its eviction.
+                data = self._mapped.read(file, entries) if self._mapped and not index.compressed else None
+                data = data or list(map(os.pread, itertools.repeat(descriptor), lengths.tolist(), offsets.tolist()))
                 checksums = np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))
                 errors = {}
                 for place in np.flatnonzero(checksums != entries["checksum"]).tolist():
@@ -97,11 +101,11 @@ class Records:
                         self._inflated_twice.add(shard)
                         self._store.forget(file)
                         return self._read_shard(shard, numbers)
-                    end, checksum = offsets[place] + lengths[place], int(entries["checksum"][place])
-                    if not tfrecord.still_has_checksum(descriptor, end, checksum):
+                    offset, length, checksum = entries[place].tolist()
+                    if not tfrecord.still_has_checksum(descriptor, offset + length, checksum):
                         self._store.forget(file)
                         raise changed(path)
-                    where = _place(path, int(numbers[place]), offsets[place] - tfrecord.HEADER_BYTES, index)
+                    where = _place(path, int(numbers[place]), offset - tfrecord.HEADER_BYTES, index)
                     errors[place] = CorruptRecord(f"{where}: the checksum does not match.")
         if len(data) < len(numbers):
             errors[len(data)] = CorruptRecord(_damage(path, index))

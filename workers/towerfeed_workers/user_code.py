@@ -89,11 +89,14 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module.partition(".")[0] in self._roots
 
     def _take_modules(self) -> dict[str, ModuleType]:
-        present = tuple(root for root in self._roots if root in sys.modules)
-        if not present:
-            return {}
-        names = [name for name in list(sys.modules) if name.startswith(present) and self._owns(name)]
-        return {name: sys.modules.pop(name) for name in names}
+        """Follows packages down by their attributes, since a look at all of sys.modules would cost milliseconds."""
+        todo, taken = [*self._roots, *self._files, *self._modules], {}
+        while todo:
+            name = todo.pop()
+            if (module := sys.modules.pop(name, None)) is not None:
+                taken[name] = module
+                todo += [f"{name}.{part}" for part in vars(module)] if "__path__" in vars(module) else []
+        return taken
 
 
 def missing_package(error: ModuleNotFoundError) -> str:

@@ -133,7 +133,7 @@ class Worker:
             for shard in task.index.shards:
                 result.shards.shards.append(index_shard(task.index.source, shard, self._store, self._address))
         elif task.HasField("load"):
-            self._jobs[task.job] = Job(task.load, self._store, shadow_modules=not self._settings.in_trainer)
+            self._jobs[task.job] = Job(task.load, self._store, self._settings.in_trainer)
         elif task.chunk.chunk in self._waiting:
             self._waiting.discard(task.chunk.chunk)
             report, held = self._jobs[task.job].run(task.chunk)
