@@ -55,6 +55,7 @@ class Attempt:
         roster = Roster(attempt=id, members=[joiner.join.member for joiner in joiners])
         for update in self.ranks.updates():
             update.roster.CopyFrom(roster)
+            update.slowest.CopyFrom(self.ranks.slowest)
 
     @property
     def needs_workers(self) -> bool:

@@ -59,7 +59,9 @@ class Backlog:
 
     def put_back(self, chunk: Chunk) -> None:
         """For a chunk that may have lost its last lease, or its rows."""
-        if not chunk.wanted or chunk.workers or chunk in self._again:
+        # Even while a frozen worker still has a lease on it, or it would go on killing others whole.
+        split = chunk.result is None and chunk.strikes >= STRIKES_TO_SPLIT and chunk.records > 1
+        if not chunk.wanted or (chunk.workers and not split) or chunk in self._again:
             return
         parts = [chunk]
         if chunk.result is not None and chunk.strikes >= STRIKES_TO_FAIL:
@@ -67,7 +69,7 @@ class Backlog:
                 f"Workers keep dying under the chunk from {chunk.result.first_row} on, although it ran once before. "
                 "Check their memory, and that the pipeline's functions are deterministic."
             )
-        if chunk.result is None and chunk.strikes >= STRIKES_TO_SPLIT and chunk.records > 1:
+        if split:
             del self.live[chunk.id]
             parts = self._ledger.split(chunk)
             for part in parts:

@@ -265,7 +265,7 @@ class Leases:
 
     def _chunk_task(self, chunk: Chunk) -> ChunkTask:
         task = ChunkTask(chunk=chunk.id, epoch=chunk.epoch, start=chunk.start, stop=chunk.stop)
-        if chunk.strikes >= STRIKES_TO_FAIL:
+        if chunk.strikes >= STRIKES_TO_FAIL and chunk.result is None:
             task.blame = (
                 "this record crashes each worker that runs it, or hangs it for over "
                 f"{self._settings.record_timeout_s:g} s. Remove the record or mend the function; "

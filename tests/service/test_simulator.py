@@ -1,0 +1,61 @@
+import logging
+
+import pytest
+
+from tests.service.simulator import World, simulate
+from towerfeed_service.backlog import Backlog
+from towerfeed_service.ledger import Ledger
+from towerfeed_service.ranks import Ranks
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_a_thousand_seeds_of_faults_leave_every_stream_whole():
+    simulate(range(1000))
+
+
+def test_the_seeds_that_once_failed_pass():
+    simulate([3687, 4393])
+
+
+def test_a_seed_replays_exactly():
+    one, other = World(7), World(7)
+    one.run()
+    other.run()
+    assert (one.now, one.jobs[0].launches) == (other.now, other.jobs[0].launches)
+
+
+def planted(method, change):
+    return lambda self, *arguments, **options: change(method, self, *arguments, **options)
+
+
+BUGS = {
+    "chunks are released a step early": (Ledger, "retire", lambda real, self, received: real(self, received + 1)),
+    "the head chunk waits for the budget": (
+        Backlog,
+        "offer",
+        lambda real, self, *arguments: (offer := real(self, *arguments)) and offer._replace(urgent=False),
+    ),
+    "ranks are not told where a lost chunk went": (Ranks, "announce_move", lambda *_: None),
+    "a late report moves a rank backwards": (
+        Ranks,
+        "report",
+        lambda real, self, rank, progress: (
+            real(self, rank, progress),
+            setattr(self.present[rank], "received", progress.received),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    owner, name, change = BUGS[bug]
+    monkeypatch.setattr(owner, name, planted(getattr(owner, name), change))
+    with pytest.raises(AssertionError):
+        simulate(range(1000))
