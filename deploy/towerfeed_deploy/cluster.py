@@ -1,13 +1,11 @@
 """Connects this process to Ray: a cluster that exists, or a private one that ends with the process."""
 
-import contextlib
 import logging
 import os
 import time
 from pathlib import Path
 
-import psutil
-
+from towerfeed_deploy import janitor
 from towerfeed_deploy.options import Options
 from towerfeed_deploy.trust import new_token
 from towerfeed_protos.errors import ServiceError
@@ -17,7 +15,6 @@ from towerfeed_workers.cpus import confine, usable_cpus
 _WORKERS_PER_CPU_MAX = 8
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no row passes through it
 _FREE_CPUS_WAIT_S = 10  # a killed service's actors hold theirs for a moment
-_REAP_S = 2
 
 
 def count_private_workers(options: Options) -> int:
@@ -37,6 +34,7 @@ def start_private(options: Options, scratch: Path) -> int:
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]  # they are meant for the user's own cluster
     os.environ.update(
+        TMPDIR=str(scratch),  # workers are killed, so AutoGraph never gets to remove its files
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: do not look for this host's outside address
         RAY_AUTH_MODE="token",
@@ -63,6 +61,7 @@ def start_private(options: Options, scratch: Path) -> int:
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
     )
+    janitor.start(scratch)
     return workers
 
 
@@ -88,28 +87,3 @@ def join_existing(options: Options) -> int:
             f"CPUs for {free}. Lower --workers or --cpus-per-worker, or add nodes."
         )
     return options.workers or free
-
-
-def kill_descendants() -> None:
-    """Ends a private cluster at once. It holds nothing worth the seconds that ray.shutdown takes."""
-    frozen: set[psutil.Process] = set()
-    # Frozen first, so that none starts another, or leaves an orphan that could no longer be found.
-    while found := set(psutil.Process().children(recursive=True)) - frozen:
-        for process in found:
-            with contextlib.suppress(psutil.Error):
-                process.suspend()
-        frozen |= found
-    kill_all(list(frozen))
-
-
-def kill_all(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + _REAP_S
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.005)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(process.pid, os.WNOHANG)

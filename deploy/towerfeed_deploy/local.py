@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import psutil
 
-from towerfeed_deploy import cluster
+from towerfeed_deploy import cluster, janitor
 from towerfeed_deploy.options import Options
 from towerfeed_deploy.scratch import remove_abandoned
 from towerfeed_deploy.trust import new_token
@@ -75,7 +75,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
     # It was killed, or is frozen, so it has not cleaned up.
     child.kill()
     child.wait()
-    cluster.kill_all([process for process in psutil.process_iter() if _session(process.pid) == child.pid])
+    janitor.kill_families(process for process in psutil.process_iter() if _session(process.pid) == child.pid)
     remove_abandoned()
 
 

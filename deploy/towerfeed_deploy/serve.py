@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import grpc
+import psutil
 
-from towerfeed_deploy import cluster
+from towerfeed_deploy import cluster, janitor
 from towerfeed_deploy.options import Options
 from towerfeed_deploy.pool import Pool
 from towerfeed_deploy.scratch import Scratch
@@ -80,7 +81,7 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         logging.disable()  # Ray is about to lose its processes, and would say so
-        cluster.kill_descendants()
+        janitor.kill_families(psutil.Process().children())
         scratch.remove()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
