@@ -26,10 +26,12 @@ def alive(processes):
 
 
 @contextlib.contextmanager
-def python(*arguments, env=(), **options):
+def python(*arguments, env=(), prefix=(), **options):
     """A child that is killed at the end of the block."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT, **options}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], env={**os.environ, **dict(env)}, **options) as child:
+    with subprocess.Popen(
+        [*prefix, sys.executable, *map(str, arguments)], env={**os.environ, **dict(env)}, **options
+    ) as child:
         try:
             yield child
         finally:
@@ -39,14 +41,14 @@ def python(*arguments, env=(), **options):
 class Trainers(contextlib.ExitStack):
     """With `lockstep`, each takes a step only when `step` is called."""
 
-    def __init__(self, service, pipeline, arguments, world_size, lockstep=False, env=(), **feed):
+    def __init__(self, service, pipeline, arguments, world_size, lockstep=False, env=(), prefixes=None, **feed):
         super().__init__()
         env = {"TOWERFEED_ADDRESS": service.address, "TOWERFEED_TOKEN": service.token, **dict(env)}
         self.ranks = []
-        for rank in range(world_size):
+        for rank, prefix in enumerate(prefixes or [()] * world_size):
             options = {"job": "trainers", "rank": rank, "world_size": world_size, **feed}
             orders = {"pipeline": pipeline, "arguments": arguments, "feed": options, "lockstep": lockstep}
-            command = python("-m", "tests.trainer", json.dumps(orders, default=str), env=env)
+            command = python("-m", "tests.trainer", json.dumps(orders, default=str), env=env, prefix=prefix)
             self.ranks.append(self.enter_context(command))
         self._lockstep, self._started = lockstep, False
 
@@ -67,8 +69,8 @@ class Trainers(contextlib.ExitStack):
 class Serve:
     """`towerfeed serve`, with a home of its own."""
 
-    def __init__(self, home, *flags, env=()):
-        self.home, self._flags, self._env = home, flags, dict(env)
+    def __init__(self, home, *flags, env=(), prefix=()):
+        self.home, self._flags, self._env, self._prefix = home, flags, dict(env), prefix
         self.port = 0
         self.log = home / "serve.log"
         self.process = None
@@ -81,14 +83,13 @@ class Serve:
         self.process.terminate()
         self.process.communicate(timeout=30)
 
-    def launch(self):
+    def start(self):
         command = [sys.executable, "-m", "towerfeed", "serve", "--port", str(self.port), *map(str, self._flags)]
         env = {**os.environ, "HOME": str(self.home), **self._env}
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True)
-
-    def start(self):
-        self.launch()
+            self.process = subprocess.Popen(
+                [*self._prefix, *command], env=env, stdout=subprocess.PIPE, stderr=log, text=True
+            )
         self.banner = self.process.stdout.readline() + self.process.stdout.readline()
         assert "serving on" in self.banner, self.log.read_text()
         self.port = int(re.search(r":(\d+) with", self.banner)[1])

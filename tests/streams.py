@@ -1,5 +1,6 @@
 """Pipelines that many tests share, and ways to compare what they give."""
 
+import functools
 import hashlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,9 @@ def ids(folder, **options):
     return towerfeed.read_tfrecords(folder, **options).map(int, numpy=True)
 
 
-def clips(record, random):
+def clips(record, random, pause_s=0):
+    if pause_s:
+        time.sleep(pause_s)
     number = int(record)
     count = number % 4
     return {
@@ -34,11 +37,10 @@ def is_kept(clip):
 
 def varied(folder, batch=16, pause_s=0):
     """Shuffle, random_map, unbatch and filter, on nested arrays and strings."""
-    source = towerfeed.read_tfrecords(folder).shuffle()
-    if pause_s:
-        source = source.map(lambda record: time.sleep(pause_s) or record, numpy=True)
-    made = source.random_map(clips, numpy=True).unbatch().random_map(jitter, numpy=True)
-    return made.filter(is_kept, numpy=True).batch(batch)
+    source = (
+        towerfeed.read_tfrecords(folder).shuffle().random_map(functools.partial(clips, pause_s=pause_s), numpy=True)
+    )
+    return source.unbatch().random_map(jitter, numpy=True).filter(is_kept, numpy=True).batch(batch)
 
 
 def traced(folder, batch=16):

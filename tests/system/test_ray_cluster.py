@@ -49,9 +49,9 @@ def test_serve_runs_on_it_and_gives_its_cpus_back(cluster, numbers, tmp_path):
     env = {**cluster["env"], "HOME": str(tmp_path)}
     for flags, threads in [(["--workers", 2], [1, 1]), (["--cpus-per-worker", 2], [2])]:
         with processes.Serve(tmp_path, "--ray-address", cluster["address"], *flags, env=env) as serve:
-            with serve.connect() as service:
-                assert [worker.threads for worker in service.status().workers] == threads
-                assert streams.values(service.feed(streams.ids(numbers(17)).batch(4))) == list(range(17))
+            service = serve.connect()
+            assert [worker.threads for worker in service.status().workers] == threads
+            assert streams.values(service.feed(streams.ids(numbers(17)).batch(4))) == list(range(17))
         assert serve.process.returncode == 0
 
 
