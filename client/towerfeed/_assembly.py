@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from towerfeed import _state
 from towerfeed._batch import ArraySpec, Batch
 from towerfeed._buffers import ALIGNMENT, Buffers
 from towerfeed_protos import tensors
-from towerfeed_protos.limits import STEP_BYTES_MAX, check_bytes
+from towerfeed_protos.limits import check_step_bytes
 from towerfeed_protos.link import Link
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.structure import Structure
@@ -28,7 +27,7 @@ class _ColumnForm:
         self.packed = tensors.is_packed(column)
         self.dtype = tensors.numpy_dtype(column.dtype)
         self.row_shape = tuple(column.shape)
-        self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
+        self.row_bytes = tensors.row_bytes(column)
         self.tower_bytes = shares.tower_rows * self.row_bytes
         # Each tower's slice starts on its own boundary, which may leave a gap before it.
         self.stride_bytes = -(-self.tower_bytes // ALIGNMENT) * ALIGNMENT
@@ -49,10 +48,6 @@ class Form:
     def array_specs(self) -> list[ArraySpec]:
         rows = self.shares.tower_rows * self.shares.towers
         return [ArraySpec((rows, *column.row_shape), column.dtype) for column in self.columns]
-
-
-def check_step_bytes(size_bytes: int) -> None:
-    check_bytes("One rank's part of a step", size_bytes, STEP_BYTES_MAX, "Use a smaller batch, or more ranks.")
 
 
 class Assembly:

@@ -46,7 +46,7 @@ class InProcess:
         self._worker.registered.wait(_START_TIMEOUT_S)
 
     def stop(self) -> None:
-        self._coordinator.stop()
         self._worker.stop()
         self._thread.join(_STOP_TIMEOUT_S)
+        self._coordinator.stop()
         self._scratch.remove()

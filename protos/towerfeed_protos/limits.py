@@ -25,3 +25,7 @@ LEAD_STEPS = 32
 def check_bytes(what: str, size_bytes: int, limit_bytes: int, remedy: str) -> None:
     if size_bytes > limit_bytes:
         raise LimitError(f"{what} is {size_bytes:,} bytes, over the limit of {limit_bytes:,}. {remedy}")
+
+
+def check_step_bytes(size_bytes: int) -> None:
+    check_bytes("One rank's part of a step", size_bytes, STEP_BYTES_MAX, "Use a smaller batch, or more ranks.")

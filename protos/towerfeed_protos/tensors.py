@@ -45,6 +45,11 @@ def is_packed(column: Column) -> bool:
     return column.dtype == STRING or -1 in column.shape
 
 
+def row_bytes(column: Column) -> int:
+    """Of one row in memory. A string counts as its pointer."""
+    return math.prod(column.shape) * numpy_dtype(column.dtype).itemsize
+
+
 def raw_bytes(array: Array) -> memoryview:
     """The memory of a C-contiguous array of numbers."""
     # Through uint8, since the buffer protocol has no code for bfloat16.

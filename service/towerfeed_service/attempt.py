@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from towerfeed_protos.errors import Error, PeerError, StateError, printable, to_failure
+from towerfeed_protos.limits import check_step_bytes
+from towerfeed_protos.shares import Shares
+from towerfeed_protos.tensors import row_bytes
 from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Leave, LoadTask, Plan, Roster, SkippedRecord, Stop, Task
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_service.backlog import Backlog, Offer
@@ -100,6 +103,7 @@ class Attempt:
             self._unreceived_epochs.append(step.epoch)
             self.ranks.deal(step)
         self._report_skipped()
+        self._check_step_bytes()
         if ledger.finished or ledger.error:
             self._stop(ledger.step, ledger.error)
         while len(self._unreceived_epochs) > max(0, ledger.step - self.ranks.slowest.received):
@@ -182,6 +186,19 @@ class Attempt:
         stop = Stop(step=step, failure=to_failure(error) if error else None)
         for update in self.ranks.updates():
             update.stops.append(stop)
+
+    def _check_step_bytes(self) -> None:
+        """Workers make a step whatever their budgets, so one that is too large must be refused before they have."""
+        join, spec = self.join, self.ledger.spec
+        if spec is None:
+            return
+        rows = Shares(join.pipeline.batch_size, join.world_size, join.towers).tower_rows * join.towers
+        # Strings have no size in advance. What waits in the ledger is at most a step and the one after it.
+        seen_bytes = self.ledger.waiting_bytes // (2 * join.world_size)
+        try:
+            check_step_bytes(max(seen_bytes, 0 if self._spec_sent else rows * sum(map(row_bytes, spec.columns))))
+        except Error as error:
+            self.fail(error)
 
     def _report_skipped(self) -> None:
         for skipped in self.ledger.skipped:

@@ -1,6 +1,5 @@
 """Decides which of a job's chunks is to be leased next, and whether there is room for it."""
 
-import bisect
 from typing import NamedTuple
 
 from towerfeed_protos.errors import PipelineError
@@ -36,7 +35,8 @@ class Backlog:
                 del chunks[0]
         # Nothing runs past a dangerous chunk, so that a job full of such records takes one worker at a time.
         if self._again and not (self._dangerous and self._again[0].place > self._dangerous[0].place):
-            return Offer(self._again[0], self._again[0].records, urgent=True)
+            first = self._again[0]
+            return Offer(first, first.records, urgent=starved or first.result is not None)
         ledger = self._ledger
         if self._dangerous or not more or not ledger.can_plan:
             return None
@@ -63,22 +63,29 @@ class Backlog:
         split = chunk.result is None and chunk.strikes >= STRIKES_TO_SPLIT and chunk.records > 1
         if not chunk.wanted or (chunk.workers and not split) or chunk in self._again:
             return
-        parts = [chunk]
         if chunk.result is not None and chunk.strikes >= STRIKES_TO_FAIL:
             raise PipelineError(
                 f"Workers keep dying under the chunk from {chunk.result.first_row} on, although it ran once before. "
                 "Check their memory, and that the pipeline's functions are deterministic."
             )
         if split:
-            del self.live[chunk.id]
-            parts = self._ledger.split(chunk)
-            for part in parts:
-                part.strikes = STRIKES_TO_SPLIT
-                self.live[part.id] = part
+            self.split(chunk)
+        else:
+            self._queue([chunk])
+
+    def split(self, chunk: Chunk) -> None:
+        """Has a chunk that never finished run a record at a time."""
+        del self.live[chunk.id]
+        parts = self._ledger.split(chunk)
         for part in parts:
-            bisect.insort(self._again, part, key=lambda other: other.place)
-        if chunk.strikes >= STRIKES_TO_SPLIT and chunk not in self._dangerous:
-            self._dangerous = sorted(self._dangerous + parts, key=lambda other: other.place)
+            part.strikes = STRIKES_TO_SPLIT if chunk.strikes >= STRIKES_TO_SPLIT else 0
+            self.live[part.id] = part
+        self._queue(parts)
+
+    def _queue(self, chunks: list[Chunk]) -> None:
+        self._again = sorted(self._again + chunks, key=lambda chunk: chunk.place)
+        if chunks[0].strikes >= STRIKES_TO_SPLIT and chunks[0] not in self._dangerous:
+            self._dangerous = sorted(self._dangerous + chunks, key=lambda chunk: chunk.place)
 
     def cleared(self, chunk: Chunk) -> None:
         """For a chunk that has just been computed."""

@@ -169,6 +169,8 @@ class Leases:
                 worker.races_lost += 1
             if worker.races_lost >= _RACES_LOST_MAX:
                 self.remove_worker(worker, "it is much slower than the others", strikes=0)
+        elif result.chunk.oversized and chunk.result is None:
+            attempt.backlog.split(chunk)
         elif lease.beaten_s is not None:
             # The winner is lost, but this worker has been told to drop its rows.
             self._outbox.worker(worker.id).released.append(chunk.id)

@@ -38,6 +38,7 @@ class _Entry:
     ends: NDArray[np.int64]  # rows up to the end of each record
     next: int
     stop: int
+    size_bytes: int
 
 
 class Ledger:
@@ -50,6 +51,7 @@ class Ledger:
         self.pending: deque[Chunk] = deque()  # planned, and not yet in the sum
         self.spec: ElementSpec | None = None
         self.error: Error | None = None  # what stands in place of the next step
+        self.waiting_bytes = 0  # of the chunks in the sum that no step has used up
         self.skipped: list[SkippedRecord] = []  # for the caller to take
 
         self._batch_size = pipeline.batch_size
@@ -154,7 +156,7 @@ class Ledger:
         self._entered = chunk.stop
         ends = np.cumsum(result.counts, dtype=np.int64) if result.counts else np.arange(1, chunk.records + 1)
         good = self._judge(chunk, result, first_with_rows=int(ends.searchsorted(0, "right")))
-        entry = _Entry(chunk, ends, 0, int(ends[good - 1]) if good else 0)
+        entry = _Entry(chunk, ends, 0, int(ends[good - 1]) if good else 0, result.size_bytes)
         if chunk.place == (self._start.epoch, self._start.record) and self._start.example and good:
             entry.next = self._start.example
             if entry.next >= ends[0]:
@@ -165,6 +167,7 @@ class Ledger:
                 )
         if entry.next < entry.stop:
             self._entries.append(entry)
+            self.waiting_bytes += entry.size_bytes
             self._rows += entry.stop - entry.next
         else:
             self._spent.append((self.step - 1, chunk))
@@ -209,6 +212,7 @@ class Ledger:
             left -= rows
             if entry.next == entry.stop:
                 self._spent.append((self.step, self._entries.popleft().chunk))
+                self.waiting_bytes -= entry.size_bytes
         self._rows -= count
         self._whole_epoch = False
         self.step += 1
@@ -232,7 +236,7 @@ class Ledger:
         self._spent.extend((self.step - 1, entry.chunk) for entry in self._entries)
         self._entries.clear()
         self._skips_ahead.clear()
-        self._rows = self._entered = self._skips_behind = 0
+        self._rows = self._entered = self._skips_behind = self.waiting_bytes = 0
         self._whole_epoch = True
         self.epoch += 1
 

@@ -43,7 +43,7 @@ class Worker:
     def _begin(self):
         while self._inbox and isinstance(self._inbox[0], int):
             job = self._inbox.pop(0)
-            del self.jobs[job]
+            self.jobs.pop(job, None)
             self.held = {chunk: entry for chunk, entry in self.held.items() if entry[0] != job}
         if self._inbox:
             seconds = self._world.random.expovariate(50) * self.slowness
@@ -73,6 +73,9 @@ class Worker:
 
     def _compute(self, job, task, result):
         data, rows, over = self.jobs[job], [], False
+        if task.stop - task.start > 4 and task.start % 3 == 1:
+            result.oversized = True
+            return True
         for offset, record in enumerate(range(task.start, task.stop)):
             count = 0 if over else data.counts[task.epoch][record]
             if count == KILLER and not task.blame:

@@ -3,6 +3,7 @@ import gzip
 import os
 import threading
 
+import numpy as np
 import pytest
 
 import towerfeed
@@ -135,9 +136,24 @@ def test_two_services_share_a_cache_that_is_smaller_than_the_data(tmp_path):
     assert 0 < sum(path.stat().st_size for path in (tmp_path / "cache").iterdir()) <= 300_000
 
 
-def test_a_step_over_the_limit_is_refused_before_it_is_allocated(service, numbers):
-    import numpy as np
+@pytest.mark.parametrize("records", [17, 4001])
+def test_a_step_over_the_limit_is_refused_before_it_is_made(service, numbers, records):
+    def row(number):
+        assert number < 1000
+        return np.zeros(1 << 20, np.uint8)
 
-    pipeline = streams.ids(numbers(17)).map(lambda _: np.zeros(1 << 20, np.uint8), numpy=True).batch(100_000)
     with pytest.raises(towerfeed.LimitError, match="part of a step is 104,857,600,000 bytes"):
-        next(service.feed(pipeline))
+        next(service.feed(streams.ids(numbers(records)).map(row, numpy=True).batch(100_000)))
+
+
+def test_large_records_after_small_ones_are_not_read_by_the_chunkful(service, tmp_path):
+    (tmp_path / "a").write_bytes(shards.encode([b"small"] * 50))
+    (tmp_path / "b").write_bytes(shards.encode([bytes(15_000_000)] * 20))
+
+    def sizes(rows):
+        return [(len(row), sum(map(len, rows))) for row in rows]
+
+    pipeline = towerfeed.read_tfrecords(tmp_path).map_rows(sizes, numpy=True).batch(8)
+    own, at_once = zip(*streams.values(service.feed(pipeline, _chunk_records=100)), strict=True)
+    assert own == (5,) * 50 + (15_000_000,) * 20
+    assert max(at_once) == 15_000_000

@@ -1,5 +1,8 @@
 import collections
+import importlib
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -136,3 +139,28 @@ def test_a_worker_keeps_to_its_cpus_and_sees_no_gpu(tf, service, numbers):
     pipeline = towerfeed.read_tfrecords(numbers(17)).map(tf.strings.length).map(look, numpy=True)
     assert first(service, pipeline.batch(1)).tolist() == [[1, 1, 1, -1]]
     assert [worker.threads for worker in service.status().workers] == [1, 1]
+
+
+def test_a_stateful_random_op_draws_one_warning(tf, service, numbers, caplog):
+    def noisy(record):
+        return tf.random.normal([]) if record == b"3" else 0.0
+
+    assert len(streams.values(service.feed(towerfeed.read_tfrecords(numbers(17)).map(noisy).batch(4)))) == 17
+    (warning,) = caplog.messages
+    assert warning.startswith("map(noisy) draws from RandomStandardNormal")
+
+
+def test_jobs_bring_their_own_versions_of_a_module_that_the_workers_lack(service, numbers, tmp_path, monkeypatch):
+    feeds = []
+    for version in (1, 2):
+        (package := tmp_path / str(version) / "my_project").mkdir(parents=True)
+        (package / "stages.py").write_text("def stage(record):\n    import my_table\n    return my_table.VERSION\n")
+        (package.parent / "my_table.py").write_text(f"VERSION = {version}\n")
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(package.parent)
+            stage = importlib.import_module("my_project.stages").stage
+            pipeline = towerfeed.read_tfrecords(numbers(300)).map(stage, numpy=True).batch(2)
+            feeds.append(service.feed(pipeline, _chunk_records=2))
+        del sys.modules["my_project"], sys.modules["my_project.stages"]
+        shutil.rmtree(package.parent)
+    assert {tuple(streams.values(batches)) for batches in zip(*feeds, strict=True)} == {(1, 1, 2, 2)}

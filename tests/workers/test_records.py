@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import os
 import struct
@@ -12,11 +13,14 @@ from hypothesis import strategies as st
 
 import towerfeed
 from tests import shards
+from towerfeed_protos.channels import Credentials
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
 from towerfeed_workers import inflate
 from towerfeed_workers.cache import Cache
 from towerfeed_workers.mapped import MappedShards
+from towerfeed_workers.queue import Queue
 from towerfeed_workers.records import Records, index_shard
+from towerfeed_workers.row_server import Peers, RowServer
 from towerfeed_workers.store import Store
 
 RECORDS = [b"first", b"", bytes(range(256)) * 300, b"\0\0", np.random.default_rng(0).bytes(3 << 20), b"last"]
@@ -136,3 +140,21 @@ def test_a_mapped_shard_is_checked_and_its_truncation_is_an_error_not_a_crash(tm
     os.truncate(path, 20 * 100)
     with pytest.raises(towerfeed.DataError, match="changed while the job was reading it"):
         running.read(np.arange(5000))
+
+
+def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
+    (path := tmp_path / "shard").write_bytes(shards.encode(RECORDS))
+    credentials, answers = Credentials("token"), []
+    here, there = (Cache(tmp_path / host, 1 << 30) for host in ("here", "there"))
+
+    def ask(address, name):
+        answers.append(Peers(credentials).ask(address, name))
+        return answers[-1]
+
+    with contextlib.closing(RowServer("127.0.0.1", Queue(), here, credentials, None)) as server:
+        listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
+        shard = index_shard(Source(), listed, Store(here, ask, lambda: None), f"127.0.0.1:{server.port}")
+        assert Records([shard], Store(there, ask, lambda: None)).read(np.arange(6))[0].tolist() == RECORDS
+    assert answers == [entry.read_bytes() for entry in (tmp_path / "here").iterdir()]
+    alone = Store(Cache(tmp_path / "late", 1 << 30), ask, lambda: None)
+    assert Records([shard], alone).read(np.arange(6))[0].tolist() == RECORDS

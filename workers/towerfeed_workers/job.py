@@ -1,7 +1,7 @@
 """One job on one worker: turns a chunk's records into rows, and finds out which records are bad."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from towerfeed_workers import order
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.program import RECORDS, Program
 from towerfeed_workers.queue import Held
-from towerfeed_workers.records import Records
+from towerfeed_workers.records import Oversized, Records
 from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.rows import Interrupted, RecordFailed, Rows, concatenate
 from towerfeed_workers.store import Store
@@ -30,7 +30,7 @@ class _Bad:
 
 
 class Job:
-    def __init__(self, load: LoadTask, store: Store, in_trainer: bool) -> None:
+    def __init__(self, load: LoadTask, store: Store, in_trainer: bool, warn: Callable[[str], None]) -> None:
         self._seed = load.seed
         self._shuffle = load.pipeline.HasField("shuffle")
         self._skips_max = load.pipeline.source.skip_bad_records
@@ -38,7 +38,7 @@ class Job:
         self._advance = store.advance
         self._code = UserCode(load.pipeline.code, shadow=not in_trainer)
         with self._code.active():
-            self._program = Program(load.pipeline.stages, self._code.functions())
+            self._program = Program(load.pipeline.stages, self._code.functions(), warn)
 
     def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:
         numbers = np.arange(task.start, task.stop)
@@ -47,7 +47,10 @@ class Job:
         if task.blame:
             blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
             return self._report(numbers, [], [blamed], 0)
-        data, corrupt, read_bytes = self._records.read(numbers)
+        try:
+            data, corrupt, read_bytes = self._records.read(numbers)
+        except Oversized:
+            return ChunkResult(oversized=True), None
         data.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
         records = Rows(RECORDS, [data], np.arange(len(numbers)), numbers.astype(np.uint64))
         groups: list[Rows] = []

@@ -14,8 +14,8 @@ RECORDS = Layout(LEAF)
 
 
 class Program:
-    def __init__(self, stages: Sequence[Stage], functions: Sequence[Any]) -> None:
-        self._segments = _segments(stages, functions)
+    def __init__(self, stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None]) -> None:
+        self._segments = _segments(stages, functions, warn)
         layout: Layout | None = RECORDS
         for segment in self._segments:
             layout = layout and segment.prepare(layout)
@@ -31,26 +31,36 @@ class Program:
         return groups
 
 
-def _segments(stages: Sequence[Stage], functions: Sequence[Any]) -> list[Segment]:
-    runs: list[tuple[Callable[[list[Call]], Segment], list[Call]]] = []
+def _segments(stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None]) -> list[Segment]:
+    runs: list[tuple[str, list[Call]]] = []
     for number, (stage, function) in enumerate(zip(stages, functions, strict=True)):
         call = Call(number, stage.kind, stage.name, function)
-        previous, earlier = runs[-1] if runs else (None, [])
-        make: Callable[[list[Call]], Segment]
+        previous, earlier = runs[-1] if runs else ("", [])
         if stage.kind == Stage.UNBATCH:
-            make = PythonElements if previous is PythonElements else lambda _: Unbatch()
+            way = "python" if previous == "python" else "unbatch"
         elif stage.numpy:
-            make = (lambda calls: PythonRows(calls[0])) if stage.kind == Stage.MAP_ROWS else PythonElements
+            way = "python rows" if stage.kind == Stage.MAP_ROWS else "python"
         else:
-            # Only now: a pipeline that is all NumPy never pays TensorFlow's seconds and 740 MB.
-            from towerfeed_workers import tensorflow_stages
-
             together = stage.kind == Stage.MAP_ROWS
             if stage.kind == Stage.PARSE_EXAMPLE:
-                call, together = tensorflow_stages.parser(call)
-            make = tensorflow_stages.TensorFlowRows if together else tensorflow_stages.TensorFlowElements
-        if make is previous and (make is PythonElements or earlier[-1].kind != Stage.FILTER):
+                call, together = _tensorflow_stages().parser(call)
+            way = "tensorflow rows" if together else "tensorflow"
+        if way == previous and (way == "python" or (way.startswith("tensorflow") and earlier[-1].kind != Stage.FILTER)):
             earlier.append(call)
         else:
-            runs.append((make, [call]))
-    return [make(calls) for make, calls in runs]
+            runs.append((way, [call]))
+    makers: dict[str, Callable[[list[Call]], Segment]] = {
+        "unbatch": lambda calls: Unbatch(),
+        "python": PythonElements,
+        "python rows": lambda calls: PythonRows(calls[0]),
+        "tensorflow": lambda calls: _tensorflow_stages().TensorFlowElements(calls, warn),
+        "tensorflow rows": lambda calls: _tensorflow_stages().TensorFlowRows(calls, warn),
+    }
+    return [makers[way](calls) for way, calls in runs]
+
+
+def _tensorflow_stages() -> Any:
+    # Only on demand: a pipeline that is all NumPy never pays TensorFlow's seconds and 740 MB.
+    from towerfeed_workers import tensorflow_stages
+
+    return tensorflow_stages

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towerfeed_protos.errors import CorruptRecord, DataError, printable
+from towerfeed_protos.limits import MIB
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
 from towerfeed_workers import tfrecord
@@ -20,6 +22,7 @@ from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.store import ShardFile, Store, changed
 
 _T = TypeVar("_T")
+_READ_BYTES_MAX = 256 * MIB
 
 
 def index_shard(source: Source, shard: Shard, store: Store, address: str) -> Shard:
@@ -49,6 +52,10 @@ def reading(path: bytes, action: Callable[[], _T]) -> _T:
         ) from None
 
 
+class Oversized(Exception):
+    """Several records were asked for at once that would not fit in memory together."""
+
+
 class Records:
     def __init__(self, shards: Sequence[Shard], store: Store, mapped: MappedShards | None = None) -> None:
         self._shards = shards
@@ -75,7 +82,8 @@ class Records:
         size_bytes = 0
         for shard in np.flatnonzero(np.diff(cuts)).tolist():
             part = slice(cuts[shard], cuts[shard + 1])
-            read = functools.partial(self._read_shard, shard, ascending[part] - self._starts[shard])
+            room_bytes = _READ_BYTES_MAX - size_bytes if len(numbers) > 1 else math.inf
+            read = functools.partial(self._read_shard, shard, ascending[part] - self._starts[shard], room_bytes)
             data, errors = reading(self._shards[shard].path, read)
             places = order[part]
             records[places] = np.fromiter(data, object, len(data))
@@ -83,11 +91,15 @@ class Records:
             size_bytes += sum(map(len, data))
         return records, bad, size_bytes
 
-    def _read_shard(self, shard: int, numbers: NDArray[np.int64]) -> tuple[list[bytes], dict[int, CorruptRecord]]:
+    def _read_shard(
+        self, shard: int, numbers: NDArray[np.int64], room_bytes: float
+    ) -> tuple[list[bytes], dict[int, CorruptRecord]]:
         path = self._shards[shard].path
         with ShardFile(path) as file:
             index = self._index(shard, file)
             entries = index.entries[numbers[:-1] if numbers[-1] == len(index.entries) else numbers]
+            if entries["length"].sum() > room_bytes:
+                raise Oversized
             with self._store.plain(file, index) as descriptor:
                 lengths, offsets = entries["length"], entries["offset"]
                 # Not an inflated copy, which a mapping would keep on the disk after its eviction.
@@ -100,7 +112,7 @@ class Records:
                         # Damage to our own copy must not pass for a bad record.
                         self._inflated_twice.add(shard)
                         self._store.forget(file)
-                        return self._read_shard(shard, numbers)
+                        return self._read_shard(shard, numbers, room_bytes)
                     offset, length, checksum = entries[place].tolist()
                     if not tfrecord.still_has_checksum(descriptor, offset + length, checksum):
                         self._store.forget(file)

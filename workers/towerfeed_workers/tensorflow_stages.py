@@ -20,6 +20,7 @@ from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
 from towerfeed_workers.tracebacks import describe, describe_op_error
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
+_UNSEEDED = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal|SampleDistortedBoundingBox|RngReadAndSkip")
 _PASSING = (tf.errors.UnavailableError, tf.errors.ResourceExhaustedError, tf.errors.DeadlineExceededError)
 
 if cpus.confined_threads:
@@ -43,8 +44,8 @@ class _Traced(NamedTuple):
 
 
 class _TensorFlowSegment:
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = calls
+    def __init__(self, calls: Sequence[Call], warn: Callable[[str], None]) -> None:
+        self._calls, self._warn = calls, warn
         self._traces: dict[Layout, _Traced] = {}
 
     def prepare(self, layout: Layout) -> Layout:
@@ -55,7 +56,12 @@ class _TensorFlowSegment:
     def _traced(self, layout: Layout) -> _Traced:
         if layout not in self._traces:
             with _eagerly_on_cpu():
-                self._traces[layout] = self._trace(layout)
+                self._traces[layout] = traced = self._trace(layout)
+            if ops := _unseeded_ops(traced.graph):
+                self._warn(
+                    f"{', '.join(map(str, self._calls))} draws from {', '.join(ops)}, which the feed's seed does not "
+                    "decide, so the stream cannot be reproduced. Use random_map, and tf.random.stateless_* in it."
+                )
         return self._traces[layout]
 
     def _trace(self, layout: Layout) -> _Traced:
@@ -78,8 +84,8 @@ class _TensorFlowSegment:
 class TensorFlowElements(_TensorFlowSegment):
     """Maps, and at most one filter after them."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        super().__init__(calls)
+    def __init__(self, calls: Sequence[Call], warn: Callable[[str], None]) -> None:
+        super().__init__(calls, warn)
         self._random = [call.number for call in calls if call.kind == Stage.RANDOM_MAP]
         self._shapes_vary = False
 
@@ -216,6 +222,12 @@ def _predicate(call: Call, result: Any) -> Any:
 
 def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
     return tf.function(function, input_signature=specs, autograph=False).get_concrete_function()
+
+
+def _unseeded_ops(graph: Any) -> list[str]:
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
+    return sorted({node.op for node in nodes if _UNSEEDED.match(node.op)})
 
 
 def _with_row_axis(spec: Any) -> Any:

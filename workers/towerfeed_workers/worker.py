@@ -57,6 +57,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Task | int | None] = queue.SimpleQueue()  # a task, a job to forget, or the end
         self._outbox: queue.SimpleQueue[WorkerMessage | None] = queue.SimpleQueue()
         self._waiting: set[int] = set()  # chunks in the inbox that are still wanted
+        self._warnings: list[str] = []  # of the running task
         self._advanced = 0.0
         self._stopping = False
         hello = Hello(
@@ -122,6 +123,8 @@ class Worker:
                 result.failure.CopyFrom(to_failure(error))
             except BaseException as error:  # whatever it is, it fails one job and not this thread
                 result.failure.CopyFrom(to_failure(ServiceError(f"A worker failed with {describe(error)}")))
+            result.warnings.extend(self._warnings)
+            self._warnings.clear()
             result.seconds = time.monotonic() - began
             self._outbox.put(WorkerMessage(result=result))
 
@@ -133,7 +136,7 @@ class Worker:
             for shard in task.index.shards:
                 result.shards.shards.append(index_shard(task.index.source, shard, self._store, self._address))
         elif task.HasField("load"):
-            self._jobs[task.job] = Job(task.load, self._store, self._settings.in_trainer)
+            self._jobs[task.job] = Job(task.load, self._store, self._settings.in_trainer, self._warnings.append)
         elif task.chunk.chunk in self._waiting:
             self._waiting.discard(task.chunk.chunk)
             report, held = self._jobs[task.job].run(task.chunk)

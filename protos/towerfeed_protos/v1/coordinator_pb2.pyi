@@ -275,20 +275,22 @@ class ShardList(_message.Message):
     def __init__(self, shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
 
 class ChunkResult(_message.Message):
-    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes")
+    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes", "oversized")
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OVERSIZED_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     spec: _rows_pb2.ElementSpec
     first_row: str
     size_bytes: int
     read_bytes: int
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ...) -> None: ...
+    oversized: bool
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., oversized: bool = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("offset", "shard", "record", "failure", "skippable")
