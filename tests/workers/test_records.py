@@ -158,3 +158,22 @@ def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
     assert answers == [entry.read_bytes() for entry in (tmp_path / "here").iterdir()]
     alone = Store(Cache(tmp_path / "late", 1 << 30), ask, lambda: None)
     assert Records([shard], alone).read(np.arange(6))[0].tolist() == RECORDS
+
+
+@pytest.mark.parametrize("count", [23, 50_000])
+@pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
+def test_damaged_compression_keeps_every_record_before_it(tmp_path, compress, count):
+    records = [b"%d" % number for number in range(count)]
+    (path := tmp_path / "shard").write_bytes(compress(shards.encode(records)))
+    shards.flip(path, -2)
+    *kept, damage = read(path, skip=1)
+    assert kept == records
+    assert f"record {count} " in str(damage)
+    assert "its compression is damaged" in str(damage)
+
+
+@pytest.mark.parametrize(("encoding", "size"), [("plain", 5), ("plain", 11), ("gzip", 4), ("gzip", 12)])
+def test_a_shard_cut_off_in_its_first_header_is_one_bad_record(tmp_path, encoding, size):
+    (path := tmp_path / "shard").write_bytes(ENCODINGS[encoding](shards.encode([b"0000"]))[:size])
+    (damage,) = read(path, skip=1)
+    assert "cut off" in str(damage)

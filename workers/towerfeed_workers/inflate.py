@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from towerfeed_protos.errors import printable
 from towerfeed_protos.limits import INFLATED_SHARD_BYTES_MAX, check_bytes
 
-# Small, since zlib withholds all the output of the call in which it meets damage.
+GZIP_MAGIC = b"\x1f\x8b"
 _INPUT_BYTES = 64 << 10
 _OUTPUT_BYTES = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -16,7 +16,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 def looks_compressed(head: bytes) -> bool:
     if len(head) < 2:
         return False
-    return head[:2] == b"\x1f\x8b" or (head[0] & 0x8F == 0x08 and int.from_bytes(head[:2], "big") % 31 == 0)
+    return head[:2] == GZIP_MAGIC or (head[0] & 0x8F == 0x08 and int.from_bytes(head[:2], "big") % 31 == 0)
 
 
 class Inflated:
@@ -49,7 +49,13 @@ class Inflated:
                     if not data:
                         break
                     member = zlib.decompressobj(_GZIP_OR_ZLIB)
-                yield member.decompress(data, _OUTPUT_BYTES)
+                before = member.copy()
+                try:
+                    yield member.decompress(data, _OUTPUT_BYTES)
+                except zlib.error:
+                    # zlib withholds all the output of the call that meets damage, sound records included.
+                    yield from filter(None, (before.decompress(data[at : at + 1]) for at in range(len(data))))
+                    raise
                 data = member.unconsumed_tail
                 if member.eof:
                     data, member = member.unused_data, None

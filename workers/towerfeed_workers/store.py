@@ -6,11 +6,13 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from towerfeed_protos.errors import DataError, printable
 from towerfeed_workers import tfrecord
 from towerfeed_workers.cache import Cache, CacheFull
-from towerfeed_workers.index import Index
-from towerfeed_workers.inflate import Inflated, looks_compressed
+from towerfeed_workers.index import ENTRY, Index
+from towerfeed_workers.inflate import GZIP_MAGIC, Inflated, looks_compressed
 
 _CACHE_FORMAT = 1
 
@@ -81,7 +83,9 @@ class Store:
             return tfrecord.scan(file.descriptor, file.path, self.advance)
         descriptor, damage = self._inflate(file)
         try:
-            if damage and head[0] != 0x1F and not os.fstat(descriptor).st_size:
+            if damage and not tfrecord.starts_with_record(os.pread(descriptor, tfrecord.HEADER_BYTES, 0)):
+                if head.startswith(GZIP_MAGIC):
+                    return Index(np.empty(0, ENTRY), compressed=True, damage=damage)
                 return tfrecord.scan(file.descriptor, file.path, self.advance)  # ZLIB's magic is weak: it was chance
             index = tfrecord.scan(descriptor, file.path, self.advance)
         except DataError:

@@ -96,8 +96,9 @@ def _entries(block: bytes, start: int, places: list[int], last_footer: bytes) ->
 
 def _refuse_other_formats(head: bytes, path: bytes) -> None:
     # The high bytes of a real length are zero, which tells a damaged first header from another kind of file.
-    if head and not starts_with_record(head) and head[3:8].count(0) < 3:
+    high = head[3:8]
+    if head and not starts_with_record(head) and high.count(0) < max(1, min(3, len(high))):
         raise DataError(
-            f"{printable(path)} is not a TFRecord file: it starts with {head!r}. "
-            "Move it, or give a pattern that leaves it out."
+            f"{printable(path)} is not a TFRecord file, or its first bytes are lost: its content starts with "
+            f"{head!r}. Move it, or give a pattern that leaves it out."
         )
