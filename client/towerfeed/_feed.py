@@ -56,7 +56,8 @@ class Feed:
             raise UsageError("The feed is closed.")
         join = self._join_at(state)
         join.seeks = self._join.seeks = self._join.seeks + 1
-        self._finalizer()
+        self._finalizer.detach()
+        self._membership.close("a seek, which every rank must call at the same step")
         reader = self._reader and self._reader()
         if reader:
             reader._pause()

@@ -67,6 +67,8 @@ class Handover:
                 waited_s = time.monotonic() - began
                 peers = peers or not self.gathered or self.slowest.received + LEAD_STEPS <= self.taken
                 cause = "another rank, which is behind" if peers else "the service"
+                if not self.gathered:
+                    cause = "another rank, which has not joined or not called seek() as this one did"
                 text = f"Waited {waited_s:.0f} s for {what} (step {self.taken}), held up by {cause}."
                 if waited_s >= self._timeout_s:
                     self.stop(

@@ -125,7 +125,7 @@ class Pipeline:
 def to_proto(pipeline: Pipeline) -> pipeline_pb2.Pipeline:
     """The pipeline with its functions as they are now."""
     if not isinstance(pipeline, Pipeline):
-        raise UsageError(f"feed() takes a pipeline from towerfeed.read_tfrecords, not a {type(pipeline).__name__}.")
+        raise UsageError(f"feed() takes a pipeline from towerfeed.read_tfrecords, not {type(pipeline)}.")
     if not pipeline._spec.batch_size:
         raise UsageError("The pipeline has no batch size. End it with .batch(n).")
     spec = pipeline_pb2.Pipeline(code=pack_code(pipeline._functions))

@@ -192,9 +192,7 @@ def _check_split(join: Join) -> None:
     even = Shares(size, join.world_size, join.towers).tower_rows * towers
     if even == size:
         return
-    problem = (
-        f"A batch of {size} does not divide evenly over {towers} towers ({join.world_size} ranks of {join.towers})"
-    )
+    problem = f"A batch of {size} does not divide evenly over {towers} towers in all"
     if join.pipeline.drop_remainder:
         raise UsageError(f"{problem}, and drop_remainder=True allows no padding. Use a batch of {even}.")
     warnings.warn(

@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from towerfeed._settings import settings
 from towerfeed_protos.errors import PipelineError
 from towerfeed_protos.v1.pipeline_pb2 import Code, SourceFile
 
@@ -26,6 +27,9 @@ from towerfeed_protos.v1.pipeline_pb2 import Code, SourceFile
 _OWN_PACKAGES = ("towerfeed", "towerfeed_deploy", "towerfeed_protos", "towerfeed_service", "towerfeed_workers")
 _DEPTH_MAX = 12  # of packages in packages; a link may lead in a circle
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
+
+# The text first sent for each module, until a reload gives it a new spec: an edit in mid-run must not travel.
+_imported: dict[Path, tuple[object, str]] = {}
 
 
 def pack_code(functions: Sequence[Any]) -> Code:
@@ -37,7 +41,7 @@ def pack_code(functions: Sequence[Any]) -> Code:
         pickler.dump(list(functions))
     except Exception as error:
         raise PipelineError(
-            f"The pipeline's functions cannot be sent to the workers: {type(error).__name__}: {error}. "
+            f"The pipeline's functions cannot be sent to workers: {type(error).__name__}: {str(error).rstrip('.')}. "
             "Create such an object inside the function, or at the top of a module that the function is imported from."
         ) from error
     files = {os.fsencode(path): SourceFile(path=os.fsencode(path), text=text) for path, text in pickler.scripts.items()}
@@ -87,10 +91,7 @@ def _own_modules(roots: set[str]) -> Iterator[SourceFile]:
     while todo:
         for file in _files(todo.pop()):
             yield file
-            try:
-                found = set(_imports(compile(file.text, file.path, "exec", dont_inherit=True))) - seen
-            except (SyntaxError, ValueError):
-                continue  # it matters only if a worker imports it, and then that says so
+            found = _imports_of(file.text) - seen
             todo += sorted(found)
             seen |= found
 
@@ -128,12 +129,29 @@ def _package(folder: Path, name: str, depth: int = 0) -> Iterator[SourceFile]:
     yield from files
 
 
-def _read(path: Path, module: str) -> Iterator[SourceFile]:
+def _read(path: Path, name: str) -> Iterator[SourceFile]:
+    file = SourceFile(path=os.fsencode(path), module=name, is_package=path.name == "__init__.py")
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    known_spec, text = _imported.get(path, (None, ""))
+    if spec is None or spec is not known_spec:
+        try:
+            text = importlib.util.decode_source(path.read_bytes())
+        except (OSError, SyntaxError, UnicodeError):
+            return  # Python could not import it here either
+        _imported[path] = spec, text
+    file.text = text
+    if module:
+        file.settings.update(settings(module))
+    yield file
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports_of(text: str) -> frozenset[str]:
     try:
-        text = importlib.util.decode_source(path.read_bytes())
-    except (OSError, SyntaxError, UnicodeError):
-        return  # Python could not import it here either
-    yield SourceFile(path=os.fsencode(path), text=text, module=module, is_package=path.name == "__init__.py")
+        return frozenset(_imports(compile(text, "", "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return frozenset()  # it matters only if a worker imports it, and then that says so
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:

@@ -32,10 +32,12 @@ def to_dict(fingerprint: Mapping[str, Any], position: Position) -> dict[str, Any
 
 
 def from_dict(state: State) -> tuple[Fingerprint, Position]:
+    if hasattr(state, "numpy"):  # the JSON tensor that a graph gives
+        state = state.numpy()
     try:
         fields = json.loads(state) if isinstance(state, str | bytes) else state
         if not isinstance(fields, Mapping):
-            raise TypeError(f"it is a {type(fields).__name__}, not a dict")
+            raise TypeError(f"its type is {type(fields).__name__}, not dict")
         if _number(fields, "format") != FORMAT:
             raise StateError(
                 f"The state has format {fields['format']}, and this release of towerfeed reads format {FORMAT}. "

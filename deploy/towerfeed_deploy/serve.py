@@ -47,8 +47,11 @@ def serve_in_foreground(options: Options, token_file: Path | None) -> NoReturn:
 
     def announce(port: int, workers: int) -> None:
         host = socket.gethostname() if is_wildcard(options.host) else options.host
+        tls = ""
+        if identity := load_identity(options.tls_cert, options.tls_key):
+            host, tls = identity.name, " TOWERFEED_TLS_CA=<the certificate or its issuer's>"
         print(f"towerfeed is serving on {join_address(options.host, port)} with {workers} worker{'s' * (workers > 1)}.")
-        print(f"Trainers need TOWERFEED_ADDRESS={join_address(host, port)} {hint}", flush=True)
+        print(f"Trainers need TOWERFEED_ADDRESS={join_address(host, port)} {hint}{tls}", flush=True)
 
     def complain(error: Error) -> None:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)

@@ -247,8 +247,8 @@ class Ledger:
                 "Use a smaller batch, or leave drop_remainder out."
             )
         return PipelineError(
-            f"Epoch {self.epoch} has no examples: all {self._records:,} records were filtered out, unbatched to "
-            "nothing or skipped. Check the pipeline's filter and unbatch stages."
+            f"Epoch {self.epoch} has no examples: every record was filtered out, unbatched to nothing or skipped. "
+            "Check any filter and unbatch stages, and the log for skipped records."
         )
 
 

@@ -99,7 +99,7 @@ def test_another_stream_is_refused_with_what_differs(service, tmp_path, unbroken
         (lambda state: {**state, "step": -1}, "'step' is -1"),
         (lambda state: {"model": state}, "no 'format'"),
         (lambda state: json.dumps(state)[:-9], "not a feed's state"),
-        (lambda state: [state], "it is a list"),
+        (lambda state: [state], "its type is list"),
         (lambda state: {**state, "cursors": [{**state["cursors"][0], "record": 41}]}, "record 41 of 41"),
         (lambda state: {**state, "cursors": [{**state["cursors"][0], "example": 9}]}, "example 9 of a record"),
     ],
@@ -126,3 +126,12 @@ def test_a_state_of_format_1_resumes_into_the_same_ids_for_ever(service, numbers
     stored = json.loads(Path(__file__).with_name("state_format_1.json").read_text())
     feed = service.feed(stored_run(numbers(41)), seed=11, epochs=3, resume=stored["state"])
     assert streams.values(feed) == stored["ids"]
+
+
+def test_a_seek_on_one_rank_alone_is_named(service, numbers):
+    pipeline = streams.ids(numbers(41)).batch(4)
+    seeker, other = (service.feed(pipeline, job="lone seek", rank=rank, world_size=2, epochs=None) for rank in (0, 1))
+    with seeker, pytest.raises(towerfeed.PeerError, match="a seek, which every rank must call"):
+        next(seeker)
+        seeker.seek(None)
+        list(other)

@@ -164,3 +164,28 @@ def test_jobs_bring_their_own_versions_of_a_module_that_the_workers_lack(service
         del sys.modules["my_project"], sys.modules["my_project.stages"]
         shutil.rmtree(package.parent)
     assert {tuple(streams.values(batches)) for batches in zip(*feeds, strict=True)} == {(1, 1, 2, 2)}
+
+
+def test_workers_see_a_module_as_the_trainer_has_it(service, in_process, numbers, tmp_path, monkeypatch):
+    text = """
+import argparse, dataclasses
+@dataclasses.dataclass
+class Sizes:
+    crop: int = 1
+SCALE, SIZES, ARGUMENTS = 1, Sizes(), argparse.Namespace(k=1)
+def stage(record):
+    return [SCALE, SIZES.crop, ARGUMENTS.k, 1]
+"""
+    (tmp_path / "my_config.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("my_config")
+    module.SCALE, module.SIZES.crop, module.ARGUMENTS.k = 10, 20, 30
+
+    def row(service):
+        return first(service, towerfeed.read_tfrecords(numbers(17)).map(module.stage, numpy=True).batch(1))[0].tolist()
+
+    assert row(service) == row(in_process) == [10, 20, 30, 1]
+    (tmp_path / "my_config.py").write_text(text.replace("k, 1]", "k, 4000]"))
+    assert row(service) == [10, 20, 30, 1]
+    importlib.reload(module)
+    assert row(service) == [1, 1, 1, 4000]

@@ -36,7 +36,7 @@ class PythonElements:
             for element, example in self._run(0, structure.pack(leaves), key, draws):
                 output, values = flatten(element)
                 if not values:
-                    raise RecordFailed(f"{self._calls[-1]} returned no array. Does it lack a return statement?")
+                    raise RecordFailed(f"{self._calls[-1]} returned no array, only {element!r}. Does it lack a return?")
                 arrays = [_to_array(value, self._calls[-1]) for value in values]
                 form = output, [(array.dtype, array.shape) for array in arrays]
                 if not groups or groups[-1].form != form:
@@ -162,8 +162,8 @@ def _to_array(value: Any, call: Call) -> Array:
             raise TypeError(f"dtype {array.dtype} cannot be sent")
     except (TypeError, ValueError) as error:
         raise RecordFailed(
-            f"{call} returned a {type(value).__name__} that is not an array of numbers or strings: {error}. "
-            "Return arrays, numbers and strings, nested in dicts and tuples."
+            f"{call} returned a value of type {type(value).__name__}, which is not an array of numbers or strings: "
+            f"{error}. Return arrays, numbers and strings, nested in dicts and tuples."
         ) from None
     return array
 

@@ -84,6 +84,9 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         file = self._files[module.__name__]
         exec(compile(file.text, os.fsdecode(file.path), "exec", dont_inherit=True), module.__dict__)
+        for name, pickled in file.settings.items():
+            with contextlib.suppress(AttributeError):  # in a circle of imports, the value's class may not exist yet
+                setattr(module, name, pickle.loads(pickled))
 
     def _owns(self, module: str) -> bool:
         return module.partition(".")[0] in self._roots

@@ -36,7 +36,7 @@ class Towers:
 
     def __init__(self, feed: Feed, devices: Sequence[Any], *, capacity: int = 2) -> None:
         if not isinstance(feed, Feed):
-            raise UsageError(f"Towers takes what service.feed(pipeline) gives, not a {type(feed).__name__}.")
+            raise UsageError(f"Towers takes what service.feed(pipeline) gives, not {type(feed)}.")
         if tf.inside_function():
             raise UsageError("Make Towers outside tf.function, and call its dequeue() inside.")
         if feed._reader:

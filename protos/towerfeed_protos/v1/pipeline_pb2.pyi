@@ -52,16 +52,25 @@ class Stage(_message.Message):
     def __init__(self, kind: _Optional[_Union[Stage.Kind, str]] = ..., name: _Optional[str] = ..., numpy: bool = ...) -> None: ...
 
 class SourceFile(_message.Message):
-    __slots__ = ("path", "text", "module", "is_package")
+    __slots__ = ("path", "text", "module", "is_package", "settings")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     PATH_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MODULE_FIELD_NUMBER: _ClassVar[int]
     IS_PACKAGE_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     path: bytes
     text: str
     module: str
     is_package: bool
-    def __init__(self, path: _Optional[bytes] = ..., text: _Optional[str] = ..., module: _Optional[str] = ..., is_package: bool = ...) -> None: ...
+    settings: _containers.ScalarMap[str, bytes]
+    def __init__(self, path: _Optional[bytes] = ..., text: _Optional[str] = ..., module: _Optional[str] = ..., is_package: bool = ..., settings: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Code(_message.Message):
     __slots__ = ("functions", "files", "python_version")

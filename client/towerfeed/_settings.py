@@ -1,0 +1,51 @@
+"""Finds the settings in a user's module, which a fresh import on a worker would put back to their defaults."""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import os
+import pickle
+import types
+from typing import Any
+
+import numpy as np
+
+_SCALARS = (type(None), int, float, complex, str, bytes, range, os.PathLike, enum.Enum, np.generic)
+_BYTES_MAX = 1 << 20  # larger values are data, which the import is left to load
+_ITEMS_MAX = 100_000
+
+
+def settings(module: types.ModuleType) -> dict[str, bytes]:
+    """A pickle of each public global that is plain data. Private ones are often flags of lazily loaded state."""
+    found = {}
+    for name, value in list(vars(module).items()):
+        if not name.startswith("_") and _is_plain(value):
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError, RecursionError):
+                if len(pickled := pickle.dumps(value)) <= _BYTES_MAX:
+                    found[name] = pickled
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    todo = [value]
+    for _ in range(_ITEMS_MAX):
+        if not todo:
+            return True
+        item = todo.pop()
+        if type(item).__module__ in ("__main__", "__mp_main__"):
+            return False  # a worker could not import its class
+        if isinstance(item, dict):
+            todo += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset):
+            todo += item
+        elif isinstance(item, argparse.Namespace | types.SimpleNamespace):
+            todo += vars(item).values()
+        elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+            todo += [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+        elif isinstance(item, np.ndarray):
+            if item.dtype.hasobject or item.nbytes > _BYTES_MAX:
+                return False
+        elif not isinstance(item, _SCALARS):
+            return False
+    return False
