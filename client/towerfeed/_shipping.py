@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from towerfeed import _tensorflow_objects
 from towerfeed._settings import settings
 from towerfeed_protos.errors import PipelineError
 from towerfeed_protos.v1.pipeline_pb2 import Code, SourceFile
@@ -67,6 +68,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.roots.add(value.__name__.partition(".")[0])
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
             self.roots.add(module.partition(".")[0])
+        if (reduced := _tensorflow_objects.reduce(value)) is not NotImplemented:
+            return reduced
         reduced = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and reduced is not NotImplemented:
             self._note_by_value(value, attributes=reduced[2][1])

@@ -141,15 +141,6 @@ def test_a_worker_keeps_to_its_cpus_and_sees_no_gpu(tf, service, numbers):
     assert [worker.threads for worker in service.status().workers] == [1, 1]
 
 
-def test_a_stateful_random_op_draws_one_warning(tf, service, numbers, caplog):
-    def noisy(record):
-        return tf.random.normal([]) if record == b"3" else 0.0
-
-    assert len(streams.values(service.feed(towerfeed.read_tfrecords(numbers(17)).map(noisy).batch(4)))) == 17
-    (warning,) = caplog.messages
-    assert warning.startswith("map(noisy) draws from RandomStandardNormal")
-
-
 def test_jobs_bring_their_own_versions_of_a_module_that_the_workers_lack(service, numbers, tmp_path, monkeypatch):
     feeds = []
     for version in (1, 2):

@@ -14,13 +14,14 @@ from towerfeed_protos.structure import flatten
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers import cpus
+from towerfeed_workers.keyed_ops import KeyedFunction, keras_draws_from_tensorflow, unkeyed_ops
 from towerfeed_workers.numpy_stages import arguments, check_row_count, require_dense
 from towerfeed_workers.order import Draws
 from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
 from towerfeed_workers.tracebacks import describe, describe_op_error
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
-_UNSEEDED = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal|SampleDistortedBoundingBox|RngReadAndSkip")
+_STATEFUL_OPS = -1  # in place of a stage's number: the rewritten ops mix in their own
 _PASSING = (tf.errors.UnavailableError, tf.errors.ResourceExhaustedError, tf.errors.DeadlineExceededError)
 
 if cpus.confined_threads:
@@ -41,6 +42,7 @@ class _Traced(NamedTuple):
     run: Callable[..., Any]  # on whole columns
     graph: Any  # that holds the user's ops
     output: Layout
+    keyed: KeyedFunction | None = None  # if the stages run an element at a time
 
 
 class _TensorFlowSegment:
@@ -55,12 +57,12 @@ class _TensorFlowSegment:
 
     def _traced(self, layout: Layout) -> _Traced:
         if layout not in self._traces:
-            with _eagerly_on_cpu():
+            with _eagerly_on_cpu(), keras_draws_from_tensorflow():
                 self._traces[layout] = traced = self._trace(layout)
-            if ops := _unseeded_ops(traced.graph):
+            if ops := unkeyed_ops(traced.graph, rewritten=traced.keyed is not None):
                 self._warn(
-                    f"{', '.join(map(str, self._calls))} draws from {', '.join(ops)}, which the feed's seed does not "
-                    "decide, so the stream cannot be reproduced. Use random_map, and tf.random.stateless_* in it."
+                    f"{', '.join(map(str, self._calls))} uses {', '.join(ops)}, which the feed's seed does not decide, "
+                    "so the stream cannot be reproduced. Draw with tf.random.stateless_* in a random_map."
                 )
         return self._traces[layout]
 
@@ -91,8 +93,9 @@ class TensorFlowElements(_TensorFlowSegment):
 
     def __call__(self, rows: Rows, draws: Draws) -> list[Rows]:
         traced = self._traced(with_specs(rows))
-        seeds = [np.stack(draws.seed(stage, rows.keys), axis=1).view(np.int64) for stage in self._random]
-        inputs = [*rows.columns, *seeds]
+        inputs = [*rows.columns, *(_seeds(draws, stage, rows) for stage in self._random)]
+        if traced.keyed and traced.keyed.needs_seed:
+            inputs.insert(0, _seeds(draws, _STATEFUL_OPS, rows))
         if not self._shapes_vary:
             try:
                 return [self._finish(traced, rows, self._run(traced, inputs))]
@@ -138,6 +141,8 @@ class TensorFlowElements(_TensorFlowSegment):
             )
 
         each = _concrete(one, inputs)
+        keyed = KeyedFunction(each)
+        inputs = [tf.TensorSpec([2], tf.int64)] * keyed.needs_seed + inputs
 
         def many(*columns: Any) -> Any:
             # A loop in C++: a third of the overhead of tf.map_fn for each row, and rows spread over the threads.
@@ -146,10 +151,10 @@ class TensorFlowElements(_TensorFlowSegment):
                 captured_inputs=each.captured_inputs,
                 output_types=[tensor.dtype for tensor in each.outputs],
                 output_shapes=[tensor.shape for tensor in each.outputs],
-                f=each,
+                f=keyed.callee,
             )
 
-        return _Traced(_concrete(many, list(map(_with_row_axis, inputs))), each.graph, output)
+        return _Traced(_concrete(many, list(map(_with_row_axis, inputs))), each.graph, output, keyed)
 
 
 class TensorFlowRows(_TensorFlowSegment):
@@ -214,6 +219,10 @@ def _apply(call: Call, args: Sequence[Any]) -> Any:
     return structure.pack(tensors)
 
 
+def _seeds(draws: Draws, stage: int, rows: Rows) -> Array:
+    return np.stack(draws.seed(stage, rows.keys), axis=1).view(np.int64)
+
+
 def _predicate(call: Call, result: Any) -> Any:
     if not isinstance(result, tf.Tensor) or result.dtype != tf.bool or result.shape.rank not in (0, None):
         raise PipelineError(f"{call} must return one boolean, not {result}. For several, use tf.reduce_all.")
@@ -222,12 +231,6 @@ def _predicate(call: Call, result: Any) -> Any:
 
 def _concrete(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
     return tf.function(function, input_signature=specs, autograph=False).get_concrete_function()
-
-
-def _unseeded_ops(graph: Any) -> list[str]:
-    definition = graph.as_graph_def()
-    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
-    return sorted({node.op for node in nodes if _UNSEEDED.match(node.op)})
 
 
 def _with_row_axis(spec: Any) -> Any:

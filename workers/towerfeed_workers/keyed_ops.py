@@ -1,0 +1,189 @@
+"""Rewrites a traced function's stateful random ops into stateless ones, so that it draws from a seed alone.
+
+Setting TensorFlow's global seed for each record instead would cost over 20 ms a record, and race.
+"""
+
+import collections
+import contextlib
+import re
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2, tensor_shape_pb2
+from tensorflow.python.eager import context  # private, and the only way to register a FunctionDef
+
+_SEED = "towerfeed_seed"
+_INT64 = tf.int64.as_datatype_enum
+
+# The stateless twin of each op: its name, where its seed goes among the inputs, and the attributes that are renamed.
+_TWINS: dict[str, tuple[str, int, dict[str, str]]] = {
+    "RandomUniform": ("StatelessRandomUniform", 1, {}),
+    "RandomUniformInt": ("StatelessRandomUniformInt", 1, {"Tout": "dtype"}),
+    "RandomStandardNormal": ("StatelessRandomNormal", 1, {}),
+    "TruncatedNormal": ("StatelessTruncatedNormal", 1, {}),
+    "ParameterizedTruncatedNormal": ("StatelessParameterizedTruncatedNormal", 1, {"T": "S"}),
+    "Multinomial": ("StatelessMultinomial", 2, {}),
+    "SampleDistortedBoundingBoxV2": ("StatelessSampleDistortedBoundingBox", 3, {}),
+}
+_CALLS = ("If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
+_LOOPS = ("While", "StatelessWhile")
+_UNKEYED = re.compile(
+    r"Random|SampleDistortedBoundingBox|Rng|Stateful(?!Partitioned)|(\w*)ShuffleDataset|Assign\w*VariableOp"
+    r"|ResourceScatter|LookupTableInsert|Timestamp|\w+CandidateSampler"
+)
+
+
+class KeyedFunction:
+    """A traced function that takes an int64[2] seed before its other inputs, if it has anything to draw."""
+
+    def __init__(self, traced: Any) -> None:
+        library = traced.graph.as_graph_def().library.function
+        self._originals = {function.signature.name: function for function in [*library, traced.function_def]}
+        self._registered: list[str] = []
+        weakref.finalize(self, _unregister, self._registered).atexit = False
+        name = traced.function_def.signature.name
+        self.needs_seed = self._draws(name)
+        self.callee: Any = tf.compat.v1.NameAttrList(name=self._clone(name, "top")) if self.needs_seed else traced
+        self._keep = traced  # its callees are registered for as long as it lives
+
+    def _draws(self, name: str) -> bool:
+        nodes = self._originals[name].node_def
+        return any(_has_twin(node.op) or any(self._draws(callee.name) for callee in _callees(node)) for node in nodes)
+
+    def _clone(self, name: str, role: str) -> str:
+        function = function_pb2.FunctionDef()
+        function.CopyFrom(self._originals[name])
+        function.signature.name = f"{name}_keyed_{uuid.uuid4().hex}"
+        self._add_seed(function, first=role == "top")
+        ordinals: collections.Counter[int] = collections.Counter()
+        for node in list(function.node_def):
+            callees = _callees(node)
+            if not _has_twin(node.op) and not any(self._draws(callee.name) for callee in callees):
+                continue
+            # Counted within the stage, so that a draw does not depend on which stages run as one.
+            scope = re.match(r"stage_(\d+)/", node.name) if role == "top" else None
+            stage = int(scope[1]) if scope else -1
+            ordinals[stage] += 1
+            seed = _rehash(function, node.name, stage, ordinals[stage])
+            if callees:
+                self._pass_on(node, seed)
+            else:
+                _replace(function, node, seed)
+        if role == "body":  # each turn of a loop hands the next another seed
+            function.signature.output_arg.add(name=f"{_SEED}_next", type=_INT64)
+            function.ret[f"{_SEED}_next"] = _rehash(function, "next_turn", -2, 0)
+        context.context().add_function_def(function)
+        self._registered.append(function.signature.name)
+        return str(function.signature.name)
+
+    def _add_seed(self, function: Any, first: bool) -> None:
+        arguments = list(function.signature.input_arg)
+        seed = type(function.signature).ArgDef(name=_SEED, type=_INT64)
+        del function.signature.input_arg[:]
+        function.signature.input_arg.extend([seed, *arguments] if first else [*arguments, seed])
+        function.attr.pop("_input_shapes", None)
+        if first:  # both go by an argument's place
+            function.ClearField("arg_attr")
+            function.ClearField("resource_arg_unique_id")
+
+    def _pass_on(self, node: Any, seed: str) -> None:
+        node.input.insert(sum(not name.startswith("^") for name in node.input), seed)
+        if node.op in _LOOPS:
+            node.attr.pop("_output_shapes", None)
+            node.attr["T"].list.type.append(_INT64)
+            node.attr["output_shapes"].list.shape.append(tensor_shape_pb2.TensorShapeProto(dim=[{"size": 2}]))
+            for role in ("cond", "body"):
+                node.attr[role].func.name = self._clone(node.attr[role].func.name, role)
+        else:
+            node.attr["Tin"].list.type.append(_INT64)
+            for callee in _callees(node):
+                callee.name = self._clone(callee.name, "call")
+
+
+def unkeyed_ops(graph: Any, rewritten: bool) -> list[str]:
+    """The ops of a graph whose results depend on what ran before, or on chance."""
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
+    return sorted({n.op for n in nodes if (not rewritten if _has_twin(n.op) else _UNKEYED.match(n.op))})
+
+
+def _unregister(names: list[str]) -> None:
+    for name in reversed(names):
+        context.context().remove_function(name)
+
+
+def _has_twin(op: str) -> bool:
+    return op in _TWINS or op == "RandomShuffle"
+
+
+def _callees(node: Any) -> list[Any]:
+    if node.op not in _CALLS + _LOOPS:
+        return []
+    attributes = [node.attr[key] for key in sorted(node.attr)]
+    return [callee for value in attributes for callee in ([value.func] if value.HasField("func") else value.list.func)]
+
+
+def _add(function: Any, name: str, op: str, inputs: list[str], **types: int) -> Any:
+    node = function.node_def.add(name=name, op=op, input=inputs)
+    for key, dtype in types.items():
+        node.attr[key].type = dtype
+    return node
+
+
+def _constant(function: Any, name: str, value: Any, dtype: Any) -> str:
+    node = _add(function, name, "Const", [], dtype=dtype.as_datatype_enum)
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, dtype))
+    return f"{name}:output:0"
+
+
+def _rehash(function: Any, name: str, stage: int, ordinal: int) -> str:
+    """Adds nodes that derive another seed from the function's own. Gives the name of their output."""
+    salt = _constant(function, f"{name}/key/salt", [stage, ordinal], tf.int64)
+    _add(function, f"{name}/key/salted", "BitwiseXor", [_SEED, salt], T=_INT64)
+    inputs = [_constant(function, f"{name}/key/shape", [2], tf.int64), f"{name}/key/salted:z:0"]
+    _add(function, f"{name}/key/seed", "StatelessRandomUniformFullInt", inputs, dtype=_INT64, T=_INT64, Tseed=_INT64)
+    return f"{name}/key/seed:output:0"
+
+
+def _replace(function: Any, node: Any, seed: str) -> None:
+    for key in ("seed", "seed2"):
+        node.attr.pop(key, None)
+    if node.op == "RandomShuffle":
+        _add(function, f"{node.name}/key/split", "StatelessRandomGetKeyCounter", [seed], Tseed=_INT64)
+        philox = _constant(function, f"{node.name}/key/algorithm", 1, tf.int32)
+        node.op = "StatelessShuffle"
+        node.input[1:1] = [f"{node.name}/key/split:key:0", f"{node.name}/key/split:counter:0", philox]
+        return
+    node.op, place, renamed = _TWINS[node.op]
+    node.input.insert(place, seed)
+    node.attr["Tseed"].type = _INT64
+    for old, new in renamed.items():
+        node.attr[new].type = node.attr[old].type
+        del node.attr[old]
+
+
+@contextlib.contextmanager
+def keras_draws_from_tensorflow() -> Iterator[None]:
+    """While this thread traces, Keras's random layers take their seeds from an op that is then keyed."""
+    module = sys.modules.get("keras.src.random.seed_generator")
+    if module is None:
+        yield
+        return
+    generator, tracer = module.SeedGenerator, threading.get_ident()
+    counting = generator.next
+
+    def drawing(self: Any, *args: Any, **options: Any) -> Any:
+        if threading.get_ident() != tracer or tf.executing_eagerly():
+            return counting(self, *args, **options)
+        return tf.random.uniform([2], maxval=2**31 - 1, dtype=self.state.dtype)
+
+    generator.next = drawing
+    try:
+        yield
+    finally:
+        generator.next = counting
