@@ -12,6 +12,7 @@ from tests import streams
 
 
 def main(way, folder, workers):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
     if "towers" in way:
         import tensorflow as tf
