@@ -121,6 +121,17 @@ def test_io_errors_are_tried_again_and_never_skipped(in_process, numbers, tmp_pa
             list(feed)
 
 
+def test_an_io_error_inside_a_graph_is_never_skipped_either(tf, in_process, numbers, monkeypatch):
+    monkeypatch.setattr("towerfeed_workers.retries._PAUSES_S", (0.001,) * 7)
+
+    def fetch(record):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    source = towerfeed.read_tfrecords(numbers(17), skip_bad_records=17)
+    with pytest.raises(towerfeed.PipelineError, match=r"(?s)Stale file handle.*never skipped"):
+        list(in_process.feed(source.map(lambda record: tf.numpy_function(fetch, [record], tf.int64)).batch(4)))
+
+
 def test_two_services_share_a_cache_that_is_smaller_than_the_data(tmp_path):
     (data := tmp_path / "data").mkdir()
     for shard in range(12):

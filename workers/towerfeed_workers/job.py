@@ -86,15 +86,7 @@ class Job:
             groups = with_backoff(run, Interrupted) if len(records) == 1 else run()
         except (RecordFailed, Interrupted) as error:
             if len(records) == 1:
-                own = isinstance(error, RecordFailed)
-                after = (
-                    ""
-                    if own
-                    else f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
-                )
-                yield _Bad(
-                    int(records.origins[0]), PipelineError(f"{self._name(records.keys[0])}: {error}{after}"), own
-                )
+                yield self._bad(records, error)
                 return
         else:
             yield from groups
@@ -103,6 +95,12 @@ class Job:
         middle = len(records) // 2
         yield from self._bisect(records[:middle], draws)
         yield from self._bisect(records[middle:], draws)
+
+    def _bad(self, record: Rows, error: RecordFailed | Interrupted) -> _Bad:
+        message = f"{self._name(record.keys[0])}: {error}"
+        if isinstance(error, Interrupted):
+            message += f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
+        return _Bad(int(record.origins[0]), PipelineError(message), skippable=isinstance(error, RecordFailed))
 
     def _report(
         self, numbers: np.ndarray, groups: list[Rows], bad: list[_Bad], read_bytes: int

@@ -18,7 +18,7 @@ from towerfeed_workers.keyed_ops import KeyedFunction, keras_draws_from_tensorfl
 from towerfeed_workers.numpy_stages import arguments, check_row_count, require_dense
 from towerfeed_workers.order import Draws
 from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
-from towerfeed_workers.tracebacks import describe, describe_op_error
+from towerfeed_workers.tracebacks import describe, describe_op_error, names_passing_errno
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
 _STATEFUL_OPS = -1  # in place of a stage's number: the rewritten ops mix in their own
@@ -74,7 +74,10 @@ class _TensorFlowSegment:
             with _eagerly_on_cpu():
                 outputs = traced.run(*(tf.constant(a, tf.string if a.dtype == object else None) for a in inputs))
         except tf.errors.OpError as error:
-            raise (Interrupted if isinstance(error, _PASSING) else RecordFailed)(self._explain(traced, error)) from None
+            # An InvalidArgumentError may quote the record, which could hold any text.
+            about_record = isinstance(error, tf.errors.InvalidArgumentError)
+            passing = isinstance(error, _PASSING) or (not about_record and names_passing_errno(error.message))
+            raise (Interrupted if passing else RecordFailed)(self._explain(traced, error)) from None
         return [_to_numpy(tensor) for tensor in outputs]
 
     def _explain(self, traced: _Traced, error: Any) -> str:
@@ -198,6 +201,7 @@ def parser(call: Call) -> tuple[Call, bool]:
 
 def _apply(call: Call, args: Sequence[Any]) -> Any:
     """Calls the user's function as tf.data would: through AutoGraph, with whatever it returns made tensors."""
+    tf.compat.v1.get_default_graph().seed = None  # a global seed would make every op look seeded by the user
     try:
         with tf.name_scope(f"stage_{call.number}"):
             result = tf.__internal__.autograph.tf_convert(call.function, _AUTOGRAPH_BY_DEFAULT)(*args)

@@ -68,6 +68,11 @@ def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     return "\nTraceback (most recent call last):\n" + "".join(lines).rstrip() if lines else ""
 
 
+def names_passing_errno(message: str) -> bool:
+    """TensorFlow keeps only the text of an I/O error, whether from its own ops or from a py_func."""
+    return any(os.strerror(number) in message for number in _PASSING_ERRNOS)
+
+
 def blame(stage: object, error: BaseException) -> Exception:
     """What a stage's exception means for the record. A missing or undecodable file is the record's own fault."""
     passing = isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError) or (
