@@ -95,6 +95,20 @@ def test_keras_layers_and_lookup_tables_travel_and_follow_the_seed(tf, in_proces
     assert not caplog.messages
 
 
+def test_one_seed_on_two_ops_or_layers_keeps_an_image_with_its_mask(tf, in_process, numbers):
+    layers = [tf.keras.layers.RandomTranslation(0.4, 0.4, seed=seed) for seed in (7, 7, 8)]
+
+    def augment(_):
+        image = tf.reshape(tf.range(64.0), [8, 8, 1])
+        flipped = [tf.image.random_flip_left_right(image, seed=seed) for seed in (0, 0, 4)]
+        return tuple(flipped), tuple(layer(image) for layer in layers)
+
+    for image, mask, other in next(in_process.feed(towerfeed.read_tfrecords(numbers(41)).map(augment).batch(41))).data:
+        assert (image == mask).all()
+        assert (image != other).any()
+        assert (image != image[0]).any()
+
+
 @pytest.mark.parametrize(("stage", "op"), [("map", "RandomGamma"), ("map_rows", "RandomGamma, RandomUniform")])
 def test_what_stays_stateful_draws_one_warning_that_names_it(tf, service, numbers, caplog, stage, op):
     def noisy(records):

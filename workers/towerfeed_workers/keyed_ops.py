@@ -61,6 +61,7 @@ class KeyedFunction:
         function.signature.name = f"{name}_keyed_{uuid.uuid4().hex}"
         self._add_seed(function, first=role == "top")
         ordinals: collections.Counter[int] = collections.Counter()
+        alike: dict[tuple[int, int], str] = {}  # by the seed that the user gave an op
         for node in list(function.node_def):
             callees = _callees(node)
             if not _has_twin(node.op) and not any(self._draws(callee.name) for callee in callees):
@@ -72,8 +73,12 @@ class KeyedFunction:
             seed = _rehash(function, node.name, stage, ordinals[stage])
             if callees:
                 self._pass_on(node, seed)
-            else:
-                _replace(function, node, seed)
+                continue
+            # One seed on two ops is how people flip an image with its mask. Only the likeness counts, not the value,
+            # which some Keras layers pick at random.
+            if any(given := (node.attr["seed"].i, node.attr["seed2"].i)):
+                seed = alike.setdefault(given, seed)
+            _replace(function, node, seed)
         if role == "body":  # each turn of a loop hands the next another seed
             function.signature.output_arg.add(name=f"{_SEED}_next", type=_INT64)
             function.ret[f"{_SEED}_next"] = _rehash(function, "next_turn", -2, 0)
@@ -176,11 +181,15 @@ def keras_draws_from_tensorflow() -> Iterator[None]:
         return
     generator, tracer = module.SeedGenerator, threading.get_ident()
     counting = generator.next
+    draws: collections.Counter[int] = collections.Counter()  # so far, of each generator
 
     def drawing(self: Any, *args: Any, **options: Any) -> Any:
         if threading.get_ident() != tracer or tf.executing_eagerly():
             return counting(self, *args, **options)
-        return tf.random.uniform([2], maxval=2**31 - 1, dtype=self.state.dtype)
+        draws[id(self)] += 1
+        given = getattr(self, "_initial_seed", None)
+        seed = None if given is None else hash((given, draws[id(self)]))
+        return tf.random.uniform([2], maxval=2**31 - 1, dtype=self.state.dtype, seed=seed)
 
     generator.next = drawing
     try:
