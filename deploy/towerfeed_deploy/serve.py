@@ -148,6 +148,10 @@ class _Service:
             self._pool.run(size, settings, self._stop)
         except BaseException as error:
             self._failure = error
+        if not options.ray_address:
+            # The kernel kills Ray's processes when the thread that started them ends, and their children would then
+            # be orphans that nobody finds. So this thread stays until the process ends them all and exits.
+            threading.Event().wait()
 
     def _worker_settings(self, port: int) -> WorkerSettings:
         import ray
