@@ -48,16 +48,19 @@ def workers(service):
     return [psutil.Process(worker.pid) for worker in service.status().workers]
 
 
-def holder(service):
-    """A worker with rows that the trainers still need."""
-    return psutil.Process(streams.until(lambda: [w.pid for w in service.status().workers if w.queued_chunks])[0])
+def holder(service, received, chunks):
+    """A worker that holds `chunks` once the paused ranks have `received` steps, too many to prefetch."""
+    streams.until(lambda: min(service.status().jobs[0].received.values()) >= received)
+    return psutil.Process(
+        streams.until(lambda: [w.pid for w in service.status().workers if w.queued_chunks >= chunks])[0]
+    )
 
 
 @pytest.mark.parametrize("fault", ["kill one", "kill all", "freeze one", "terminate one"])
 def test_a_lost_worker_is_replaced_and_leaves_the_stream_unchanged(service, start, expected, fault):
     with start() as trainers:
         steps = [trainers.step() for _ in range(20)]
-        victims = workers(service) if fault == "kill all" else [holder(service)]
+        victims = workers(service) if fault == "kill all" else [holder(service, received=28, chunks=10)]
         for victim in victims:
             victim.send_signal(
                 {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM}[fault.split()[0]]
@@ -144,15 +147,14 @@ def test_a_record_that_brings_workers_down_fails_its_own_job_by_name(service, nu
     assert seen == list(range(120))
 
 
-def test_a_lost_chunk_that_comes_out_otherwise_fails_the_job(service, numbers):
-    pid = workers(service)[0].pid
-    fickle = streams.ids(numbers(4001)).filter(lambda number: os.getpid() == pid or number % 2, numpy=True).batch(4)
+def test_a_lost_chunk_that_comes_out_otherwise_fails_the_job(service, numbers, tmp_path):
+    mood = tmp_path / "changed"
+    fickle = streams.ids(numbers(4001)).filter(lambda number: not mood.exists() or number % 2, numpy=True).batch(4)
     with service.feed(fickle, _chunk_records=100) as feed:
         next(feed)
-        streams.until(
-            lambda: any(worker.pid == pid and worker.queued_chunks > 1 for worker in service.status().workers)
-        )
-        os.kill(pid, signal.SIGKILL)
+        victim = holder(service, received=1, chunks=2)
+        mood.touch()
+        victim.kill()
         with pytest.raises(towerfeed.PipelineError, match="not deterministic"):
             list(feed)
 
