@@ -6,8 +6,9 @@ from types import ModuleType
 from towerfeed._batch import ArraySpec, Batch
 from towerfeed._feed import Feed
 from towerfeed._local import LocalService, local
-from towerfeed._pipeline import Pipeline, read_tfrecords
+from towerfeed._pipeline import Pipeline
 from towerfeed._service import Service, connect
+from towerfeed._sources import read_files, read_fixed_length, read_lines, read_tfrecords
 from towerfeed._status import JobStatus, SkippedRecord, Status, WorkerStatus
 from towerfeed_protos.errors import (
     AuthError,
@@ -45,10 +46,13 @@ __all__ = [
     "WorkerStatus",
     "connect",
     "local",
+    "read_files",
+    "read_fixed_length",
+    "read_lines",
     "read_tfrecords",
 ]
 
-_ADAPTORS = ("tensorflow",)
+_ADAPTORS = ("batching", "jax", "keras", "tensorflow", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,12 +1,11 @@
 """Describes what to read and what to do with it. Nothing is read or traced here."""
 
 import dataclasses
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from towerfeed import _extent
 from towerfeed._arguments import whole_number
 from towerfeed._shipping import pack_code
 from towerfeed_protos import limits
@@ -14,14 +13,19 @@ from towerfeed_protos.errors import UsageError, printable
 from towerfeed_protos.v1 import pipeline_pb2
 from towerfeed_protos.v1.pipeline_pb2 import Source, Stage
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
+_READERS = {
+    Source.TFRECORD: "read_tfrecords",
+    Source.LINES: "read_lines",
+    Source.FIXED_LENGTH: "read_fixed_length",
+    Source.FILES: "read_files",
+}
+_TAKE_MAX = 1 << 40
 _TF_DATA_ONLY = {
     "prefetch": "Leave it out: workers and trainers always prefetch.",
     "shard": "Pass rank= and world_size= to service.feed: every step is split over the ranks.",
-    "interleave": "Give all the shards to read_tfrecords, and use .shuffle() to mix them.",
+    "interleave": "Give all the shards to one source, and use .shuffle() to mix them.",
     "flat_map": "Write .map(fn).unbatch(), with the examples along the leading axis.",
-    "repeat": "Pass epochs= to service.feed; epochs=None never ends.",
+    "skip": "Resume from a batch's state, or give the records that you want a shard of their own.",
 }
 
 
@@ -31,6 +35,7 @@ class Pipeline:
 
     _spec: pipeline_pb2.Pipeline = field(repr=False)
     _functions: tuple[Any, ...] = ()
+    _written: tuple[tuple[str, int | None], ...] = ()  # what decides the extent, in the order that it was written
 
     def shuffle(self, *buffer_size: object, **options: object) -> "Pipeline":
         """Orders all records anew in each epoch, wherever among the stages it is written."""
@@ -41,7 +46,15 @@ class Pipeline:
             )
         spec = self._copy("shuffle")
         spec.shuffle.SetInParent()
-        return dataclasses.replace(self, _spec=spec)
+        return self._note(spec, "shuffle")
+
+    def repeat(self, n: int | None = None) -> "Pipeline":
+        """Makes an epoch of `n` passes through the source, each shuffled anew. With None it never ends."""
+        return self._note(self._copy("repeat"), "repeat", None if n is None or n == -1 else whole_number("n", n, 1))
+
+    def take(self, n: int) -> "Pipeline":
+        """Keeps the first `n` of what comes before it: records, examples or, after `batch`, steps."""
+        return self._note(self._copy("take"), "take", whole_number("n", n, 1, _TAKE_MAX) * (self._spec.batch_size or 1))
 
     def map(self, fn: Callable[..., Any], *, numpy: bool = False, **options: object) -> "Pipeline":
         """Applies `fn` to each element. It is traced as tf.data traces it or, with `numpy`, is plain Python."""
@@ -82,13 +95,14 @@ class Pipeline:
         spec = self._copy("batch")
         spec.batch_size = whole_number("The batch size", n, 1, limits.BATCH_SIZE_MAX)
         spec.drop_remainder = bool(drop_remainder)
-        return dataclasses.replace(self, _spec=spec)
+        return self._note(spec, "batch with gaps" if spec.source.skip_bad_records else "batch")
 
     def __repr__(self) -> str:
         spec = self._spec
-        calls = [f"read_tfrecords({[printable(pattern) for pattern in spec.source.patterns]})"]
+        calls = [f"{_READERS[spec.source.format]}({[printable(pattern) for pattern in spec.source.patterns]})"]
         calls += ["shuffle()"] * spec.HasField("shuffle")
         calls += [f"{Stage.Kind.Name(stage.kind).lower()}({stage.name})" for stage in spec.stages]
+        calls += [f"{name}({n})" for name, n in self._written if name in ("take", "repeat")]
         return ".".join(calls + [f"batch({spec.batch_size})"] * bool(spec.batch_size))
 
     def __iter__(self) -> None:
@@ -104,14 +118,21 @@ class Pipeline:
         return self._append(Stage(kind=kind, name=getattr(named, "__name__", type(named).__name__), numpy=numpy), fn)
 
     def _append(self, stage: Stage, function: Any) -> "Pipeline":
-        spec = self._copy(Stage.Kind.Name(stage.kind).lower())
+        name = Stage.Kind.Name(stage.kind).lower()
+        spec = self._copy(name)
         spec.stages.append(stage)
-        return Pipeline(spec, (*self._functions, function))
+        return dataclasses.replace(self._note(spec, name), _functions=(*self._functions, function))
+
+    def _note(self, spec: pipeline_pb2.Pipeline, name: str, n: int | None = None) -> "Pipeline":
+        written = (*self._written, (name, n))
+        spec.extent.CopyFrom(_extent.extent(written))
+        return dataclasses.replace(self, _spec=spec, _written=written)
 
     def _copy(self, adding: str) -> pipeline_pb2.Pipeline:
-        if self._spec.batch_size and adding != "shuffle":
+        if self._spec.batch_size and adding not in ("shuffle", "take"):
             remedy = {
                 "map": "Move it before batch() or, to work on many rows at once, write .map_rows(fn).batch(n).",
+                "repeat": "Move it before batch() for batches that span the passes, or pass epochs= to service.feed.",
                 "batch": "Call it once, with the global batch size.",
             }.get(adding, "Move it before batch().")
             raise UsageError(
@@ -125,7 +146,7 @@ class Pipeline:
 def to_proto(pipeline: Pipeline) -> pipeline_pb2.Pipeline:
     """The pipeline with its functions as they are now."""
     if not isinstance(pipeline, Pipeline):
-        raise UsageError(f"feed() takes a pipeline from towerfeed.read_tfrecords, not {type(pipeline)}.")
+        raise UsageError(f"feed() takes a pipeline such as towerfeed.read_tfrecords gives, not {type(pipeline)}.")
     if not pipeline._spec.batch_size:
         raise UsageError("The pipeline has no batch size. End it with .batch(n).")
     spec = pipeline_pb2.Pipeline(code=pack_code(pipeline._functions))
@@ -133,32 +154,3 @@ def to_proto(pipeline: Pipeline) -> pipeline_pb2.Pipeline:
     remedy = "Have the functions load large arrays from a file instead of capturing them."
     limits.check_bytes("The pipeline, with its code,", spec.ByteSize(), limits.PIPELINE_BYTES_MAX, remedy)
     return spec
-
-
-def read_tfrecords(shards: Paths, *, skip_bad_records: int = 0) -> Pipeline:
-    """Reads the records of TFRecord files, plain, GZIP or ZLIB, in the sorted order of their paths.
-
-    Args:
-        shards: A file, a folder or a glob, or a list of them. Only the workers need to see the files.
-        skip_bad_records: How many records an epoch may pass over because they fail a checksum or make a function raise.
-    """
-    return _source(Source.TFRECORD, shards, skip_bad_records)
-
-
-def _source(format: "Source.Format", shards: Paths, skip_bad_records: int) -> Pipeline:
-    try:
-        given = [shards] if isinstance(shards, str | bytes | os.PathLike) else list(shards)
-        patterns = [os.path.expanduser(os.fsencode(path)) for path in given]
-    except TypeError:
-        raise UsageError(f"Shards are a path, a folder, a glob or a list of them, not {shards!r}.") from None
-    if not patterns or not all(patterns):
-        raise UsageError(f"No shards were given: {given!r}. Pass a path, a folder, a glob or a list of them.")
-    if url := next((pattern for pattern in patterns if re.match(rb"\w+://", pattern)), None):
-        raise UsageError(f"{printable(url)} is a URL. Mount the storage on the workers' hosts, and give its path.")
-    source = Source(
-        format=format,
-        patterns=patterns,
-        directory=b"" if all(map(os.path.isabs, patterns)) else os.getcwdb(),
-        skip_bad_records=whole_number("skip_bad_records", skip_bad_records, 0, limits.SKIPPED_RECORDS_MAX),
-    )
-    return Pipeline(pipeline_pb2.Pipeline(source=source))

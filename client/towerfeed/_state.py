@@ -28,6 +28,7 @@ def to_dict(fingerprint: Mapping[str, Any], position: Position) -> dict[str, Any
         "cursors": [{"epoch": position.epoch, "window": 0, "record": position.record, "example": position.example}],
         "taken": 0,
         "skipped": position.skipped,
+        **({"examples": position.examples} if position.examples else {}),
     }
 
 
@@ -59,6 +60,7 @@ def from_dict(state: State) -> tuple[Fingerprint, Position]:
             record=_number(cursor, "record"),
             example=_number(cursor, "example"),
             skipped=_number(fields, "skipped"),
+            examples=_number(fields, "examples") if "examples" in fields else 0,
         )
         return Fingerprint(**stored), position
     except (KeyError, TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from towerfeed_protos.errors import Error, PeerError, StateError, printable, to_failure
 from towerfeed_protos.limits import check_step_bytes
+from towerfeed_protos.passes import ENDLESS
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.tensors import row_bytes
 from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Leave, LoadTask, Plan, Roster, SkippedRecord, Stop, Task
@@ -70,12 +71,11 @@ class Attempt:
         fingerprint = self.catalog.fingerprint(join.seed)
         if self._stored:
             check_same_stream(self._stored, fingerprint)
-        if self._start.record >= fingerprint.records:
-            raise StateError(
-                f"The state stands at record {self._start.record} of {fingerprint.records}: it was altered."
-            )
         epochs = join.epochs if join.HasField("epochs") else None
         self.ledger = Ledger(pipeline, fingerprint.records, self._start, epochs, self._ids)
+        records, examples_max = self.ledger.passes.epoch_records, pipeline.extent.epoch_examples or ENDLESS
+        if self._start.record >= records or self._start.examples >= examples_max:
+            raise StateError(f"The state stands at record {self._start.record} of {records}: it was altered.")
         self.backlog = Backlog(self.ledger, self.sizing)
         load = LoadTask(pipeline=pipeline, seed=join.seed, shards=self.catalog.shards)
         self.load = Errand(task=Task(load=load), doing="loading the pipeline's functions")
@@ -83,8 +83,8 @@ class Attempt:
 
         plan = Plan(incarnation=incarnation, fingerprint=fingerprint)
         kinds = {stage.kind for stage in pipeline.stages}
-        if not pipeline.source.skip_bad_records and not kinds & {Stage.FILTER, Stage.UNBATCH}:
-            full, rest = divmod(fingerprint.records, pipeline.batch_size)
+        if records < ENDLESS and not pipeline.source.skip_bad_records and not kinds & {Stage.FILTER, Stage.UNBATCH}:
+            full, rest = divmod(records, pipeline.batch_size)
             plan.steps_per_epoch = full + bool(rest and not pipeline.drop_remainder)
         for update in self.ranks.updates():
             update.plan.CopyFrom(plan)

@@ -5,9 +5,10 @@ import os
 from collections import deque
 from collections.abc import Iterable
 
+from towerfeed_protos import passes
 from towerfeed_protos.errors import DataError, StateError, printable
 from towerfeed_protos.v1.coordinator_pb2 import IndexTask, Task
-from towerfeed_protos.v1.pipeline_pb2 import Fingerprint, Pipeline, Shard, Stage
+from towerfeed_protos.v1.pipeline_pb2 import Fingerprint, Pipeline, Shard, Source, Stage
 from towerfeed_service.work import Errand
 
 _SHARDS_PER_TASK_MAX = 64
@@ -32,6 +33,8 @@ class Catalog:
             self.shards[errand.first_shard : errand.first_shard + len(errand.task.index.shards)] = shards
             return
         self.shards = list(shards)
+        if self._pipeline.source.format == Source.FILES:
+            return  # each is one record
         size = max(1, min(len(self.shards) // (4 * workers), _SHARDS_PER_TASK_MAX))
         for first in range(0, len(self.shards), size):
             task = Task(index=IndexTask(source=self._pipeline.source, shards=self.shards[first : first + size]))
@@ -51,6 +54,7 @@ class Catalog:
         folder = os.path.commonpath([os.path.dirname(shard.path) for shard in self.shards])
         stages = ["shuffle"] if self._pipeline.HasField("shuffle") else []
         stages += [_ORDERING_STAGES[stage.kind] for stage in self._pipeline.stages if stage.kind in _ORDERING_STAGES]
+        stages += passes.describe(self._pipeline.extent)
         return Fingerprint(
             seed=seed,
             stages=",".join(stages) if len(stages) <= 32 else _short_hash(map(str.encode, stages)),

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from towerfeed_protos import passes
 from towerfeed_protos.errors import Error, PeerError, printable
 from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Join
-from towerfeed_protos.v1.pipeline_pb2 import Stage
+from towerfeed_protos.v1.pipeline_pb2 import Source, Stage
 from towerfeed_service.outbox import Outbox
 
 # When ranks differ on the world's size, those that only the larger world has get this long to come and hear of it.
@@ -31,6 +32,14 @@ def _files(join: Join) -> str:
     return repr(sorted(printable(os.path.normpath(os.path.join(source.directory, path))) for path in source.patterns))
 
 
+def _format(join: Join) -> str:
+    source = Source()
+    source.CopyFrom(join.pipeline.source)
+    for name in ("patterns", "directory"):
+        source.ClearField(name)
+    return f"[{' '.join(str(source).split())}]"
+
+
 def _state(join: Join) -> str:
     if not join.HasField("fingerprint"):
         return "none"
@@ -47,7 +56,9 @@ _TERMS: dict[str, Callable[[Join], object]] = {
     "epochs": lambda join: join.epochs if join.HasField("epochs") else None,
     "the files": _files,
     "skip_bad_records": lambda join: join.pipeline.source.skip_bad_records,
+    "how the files are read": _format,
     "the stages": _stages,
+    "take and repeat": lambda join: passes.describe(join.pipeline.extent),
 }
 
 

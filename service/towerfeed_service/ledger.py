@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from towerfeed_protos.errors import DataError, Error, PipelineError, StateError, from_failure
+from towerfeed_protos.passes import ENDLESS, Passes
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, Fault, SkippedRecord
 from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Position
@@ -45,6 +46,7 @@ class Ledger:
     """Chunks are planned in the stream's order and finish in any; steps come out the same."""
 
     def __init__(self, pipeline: Pipeline, records: int, start: Position, epochs: int | None, ids: Iterator[int]):
+        self.passes = Passes.of(pipeline.extent, records)
         self.epoch = start.epoch
         self.step = start.step  # the next to be cut
         self.planned = (start.epoch, start.record)  # where the next chunk starts
@@ -58,15 +60,20 @@ class Ledger:
         # A step is cut once it is known whether it ends its epoch, that is whether another could follow.
         self._least_step = pipeline.batch_size if pipeline.drop_remainder else 1
         self._skips_max = pipeline.source.skip_bad_records
-        self._records, self._start, self._epochs, self._ids = records, start, epochs, ids
+        self._examples_max = pipeline.extent.epoch_examples
+        self._records, self._start, self._epochs, self._ids = self.passes.epoch_records, start, epochs, ids
 
         self._entries: deque[_Entry] = deque()
         self._rows = 0  # in the entries
         self._pending_rows = 0.0
         self._entered = start.record
         self._whole_epoch = not (start.record or start.example)  # and no step of it is cut yet
-        self._skips_behind = start.skipped
-        self._skips_ahead: deque[int] = deque()
+        self._examples = start.examples  # of this epoch, in the steps that are cut
+        # Of the pass that is being entered: whether it has given an example, and its bad records.
+        self._pass_gave = bool(start.record % self.passes.pass_records or start.example)
+        self._pass_skips = start.skipped
+        # The last bad record before the cursor and those after it, each with the count of its pass up to there.
+        self._skips: deque[tuple[int, int]] = deque([(start.record - 1, start.skipped)])
         self._fault: Error | None = None
         self._spent: deque[tuple[int, Chunk]] = deque()  # with the last step that needs each
 
@@ -85,7 +92,7 @@ class Ledger:
 
     def plan(self, records: int, rows_per_record: float) -> Chunk:
         epoch, start = self.planned
-        stop = min(start + records, self._records)
+        stop = min(start + records, self.passes.pass_stop(start))
         self.planned = (epoch, stop) if stop < self._records else (epoch + 1, 0)
         chunk = Chunk(id=next(self._ids), epoch=epoch, start=start, stop=stop, rows=(stop - start) * rows_per_record)
         self.pending.append(chunk)
@@ -155,39 +162,57 @@ class Ledger:
         self._pending_rows = self._pending_rows - chunk.rows if self.pending else 0.0
         self._entered = chunk.stop
         ends = np.cumsum(result.counts, dtype=np.int64) if result.counts else np.arange(1, chunk.records + 1)
-        good = self._judge(chunk, result, first_with_rows=int(ends.searchsorted(0, "right")))
-        entry = _Entry(chunk, ends, 0, int(ends[good - 1]) if good else 0, result.size_bytes)
-        if chunk.place == (self._start.epoch, self._start.record) and self._start.example and good:
-            entry.next = self._start.example
-            if entry.next >= ends[0]:
-                entry.next = entry.stop
-                self._fault = StateError(
-                    f"The state stands at example {self._start.example} of a record that now gives only {ends[0]}. "
-                    "Resume with the functions that the run was started with."
-                )
+        first = self._start.example if chunk.place == (self._start.epoch, self._start.record) else 0
+        limit = first + (self._examples_max - self._examples - self._rows if self._examples_max else ENDLESS)
+        wanted = min(int(ends.searchsorted(limit, "left")) + 1, chunk.records)
+        good = self._judge(chunk, result, wanted, first_with_rows=int(ends.searchsorted(0, "right")))
+        entry = _Entry(chunk, ends, first, min(int(ends[good - 1]) if good else 0, limit), result.size_bytes)
+        if first and good and first >= ends[0]:
+            entry.next = entry.stop
+            self._fault = StateError(
+                f"The state stands at example {first} of a record that now gives only {ends[0]}. "
+                "Resume with the functions that the run was started with."
+            )
         if entry.next < entry.stop:
             self._entries.append(entry)
             self.waiting_bytes += entry.size_bytes
             self._rows += entry.stop - entry.next
+            self._pass_gave = True
         else:
             self._spent.append((self.step - 1, chunk))
+        if entry.stop == limit:
+            self._drop_rest_of_epoch()
+        elif not chunk.stop % self.passes.pass_records:
+            if not self._pass_gave and self._records > self.passes.pass_records:
+                self._fault = self._fault or _no_examples(f"A whole pass through the source in epoch {self.epoch}")
+            self._pass_gave, self._pass_skips = False, 0
 
-    def _judge(self, chunk: Chunk, result: ChunkResult, first_with_rows: int) -> int:
-        """How many of the chunk's records come before the one that ends the job, if any does."""
+    def _drop_rest_of_epoch(self) -> None:
+        self._entered = self._records
+        self.planned = max(self.planned, (self.epoch + 1, 0))
+        while self.pending and self.pending[0].epoch == self.epoch:
+            chunk = self.pending.popleft()
+            chunk.retired = True  # at once, so that a result which is on its way is not recorded
+            self._pending_rows -= chunk.rows
+            self._spent.appendleft((-1, chunk))
+
+    def _judge(self, chunk: Chunk, result: ChunkResult, wanted: int, first_with_rows: int) -> int:
+        """How many of the chunk's `wanted` records come before the one that ends the job, if any does."""
         if self.spec is None and chunk.rows:
             self.spec = result.spec
-        good = first_with_rows if chunk.rows and result.spec != self.spec else chunk.records
+        good = first_with_rows if chunk.rows and result.spec != self.spec else wanted
         for fault in result.faults:
             if fault.offset >= good:
                 break
-            if not fault.skippable or self._skips_behind + len(self._skips_ahead) >= self._skips_max:
+            if not fault.skippable or self._pass_skips >= self._skips_max:
                 self._fault = self._fatal(fault)
                 return fault.offset
-            self._skips_ahead.append(chunk.start + fault.offset)
+            self._pass_skips += 1
+            self._skips.append((chunk.start + fault.offset, self._pass_skips))
             self.skipped.append(
                 SkippedRecord(epoch=chunk.epoch, shard=fault.shard, record=fault.record, reason=fault.failure.message)
             )
-        if good < chunk.records:
+        if good < wanted:
             assert self.spec is not None
             self._fault = PipelineError(f"{result.first_row}: {describe_difference(self.spec, result.spec)}")
         return good
@@ -214,6 +239,7 @@ class Ledger:
                 self._spent.append((self.step, self._entries.popleft().chunk))
                 self.waiting_bytes -= entry.size_bytes
         self._rows -= count
+        self._examples += count if self._examples_max else 0
         self._whole_epoch = False
         self.step += 1
         epoch = self.epoch
@@ -226,18 +252,21 @@ class Ledger:
             record, example = entry.chunk.start + offset + 1, 0
         else:
             record, example = entry.chunk.start + offset, entry.next - (int(entry.ends[offset - 1]) if offset else 0)
-        while self._skips_ahead and self._skips_ahead[0] < record:
-            self._skips_ahead.popleft()
-            self._skips_behind += 1
-        after = Position(epoch=epoch, step=self.step, record=record, example=example, skipped=self._skips_behind)
+        while len(self._skips) > 1 and self._skips[1][0] < record:
+            self._skips.popleft()
+        place, skipped = self._skips[0]
+        skipped *= place >= record - record % self.passes.pass_records
+        after = Position(
+            epoch=epoch, step=self.step, record=record, example=example, skipped=skipped, examples=self._examples
+        )
         return Step(epoch, count, pieces, after)
 
     def _next_epoch(self) -> None:
         self._spent.extend((self.step - 1, entry.chunk) for entry in self._entries)
         self._entries.clear()
-        self._skips_ahead.clear()
-        self._rows = self._entered = self._skips_behind = self.waiting_bytes = 0
-        self._whole_epoch = True
+        self._skips = deque([(-1, 0)])
+        self._rows = self._entered = self._examples = self._pass_skips = self.waiting_bytes = 0
+        self._whole_epoch, self._pass_gave = True, False
         self.epoch += 1
 
     def _empty_epoch(self) -> Error:
@@ -246,10 +275,14 @@ class Ledger:
                 f"Epoch {self.epoch} has {self._rows} examples, too few for one batch of {self._batch_size}. "
                 "Use a smaller batch, or leave drop_remainder out."
             )
-        return PipelineError(
-            f"Epoch {self.epoch} has no examples: every record was filtered out, unbatched to nothing or skipped. "
-            "Check any filter and unbatch stages, and the log for skipped records."
-        )
+        return _no_examples(f"Epoch {self.epoch}")
+
+
+def _no_examples(what: str) -> Error:
+    return PipelineError(
+        f"{what} has no examples: every record was filtered out, unbatched to nothing or skipped. "
+        "Check any filter and unbatch stages, and the log for skipped records."
+    )
 
 
 def _outline(result: ChunkResult) -> tuple[object, ...]:

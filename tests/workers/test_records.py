@@ -36,12 +36,12 @@ ENCODINGS = {
 def open_shard(path, skip=0):
     store = Store(Cache(path.parent / "cache", 1 << 30), lambda *_: None, lambda: None)
     listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
-    return Records([index_shard(Source(skip_bad_records=skip), listed, store, "")], store, MappedShards())
+    return Records(Source(), [index_shard(Source(skip_bad_records=skip), listed, store, "")], store, MappedShards())
 
 
 def read(path, skip=0):
     records = open_shard(path, skip)
-    data, bad, _ = records.read(np.arange(len(records)))
+    (data,), bad, _ = records.read(np.arange(len(records)))
     return [bad.get(place, record) for place, record in enumerate(data)]
 
 
@@ -119,7 +119,7 @@ def test_a_shard_that_is_only_touched_goes_on(tmp_path):
     (path := tmp_path / "shard").write_bytes(shards.encode([b"ab"]))
     running = open_shard(path)
     os.utime(path, (1, 1))
-    assert running.read(np.arange(1))[0].tolist() == [b"ab"]
+    assert running.read(np.arange(1))[0][0].tolist() == [b"ab"]
 
 
 @pytest.mark.parametrize("entry", ["*.index", "*.data"])
@@ -154,10 +154,13 @@ def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
     with contextlib.closing(RowServer("127.0.0.1", Queue(), here, credentials, None)) as server:
         listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
         shard = index_shard(Source(), listed, Store(here, ask, lambda: None), f"127.0.0.1:{server.port}")
-        assert Records([shard], Store(there, ask, lambda: None)).read(np.arange(6))[0].tolist() == RECORDS
+        assert (
+            Records(Source(), [shard], Store(there, ask, lambda: None), None).read(np.arange(6))[0][0].tolist()
+            == RECORDS
+        )
     assert answers == [entry.read_bytes() for entry in (tmp_path / "here").iterdir()]
     alone = Store(Cache(tmp_path / "late", 1 << 30), ask, lambda: None)
-    assert Records([shard], alone).read(np.arange(6))[0].tolist() == RECORDS
+    assert Records(Source(), [shard], alone, None).read(np.arange(6))[0][0].tolist() == RECORDS
 
 
 @pytest.mark.parametrize("count", [23, 50_000])

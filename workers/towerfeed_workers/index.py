@@ -44,3 +44,12 @@ class Index:
 
 def _seal(body: bytes) -> bytes:
     return int(google_crc32c.value(body)).to_bytes(4, "little")
+
+
+def entries_of(block: bytes, offset: int, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.void]:
+    """For records that bring no checksum of their own, in a block that was read at `offset`."""
+    entries = np.empty(len(starts), ENTRY)
+    entries["offset"], entries["length"] = offset + starts, stops - starts
+    records = map(block.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+    entries["checksum"] = np.fromiter(map(google_crc32c.value, records), np.uint32, len(starts))
+    return entries

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from towerfeed_protos.errors import Error, PipelineError, printable, to_failure
+from towerfeed_protos.passes import Passes
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask
+from towerfeed_protos.v1.pipeline_pb2 import Source
 from towerfeed_workers import order
 from towerfeed_workers.mapped import MappedShards
-from towerfeed_workers.program import RECORDS, Program
+from towerfeed_workers.program import Program
 from towerfeed_workers.queue import Held
 from towerfeed_workers.records import Oversized, Records
 from towerfeed_workers.retries import TRIES, with_backoff
-from towerfeed_workers.rows import Interrupted, RecordFailed, Rows, concatenate
+from towerfeed_workers.rows import Interrupted, Layout, RecordFailed, Rows, concatenate
 from towerfeed_workers.store import Store
 from towerfeed_workers.user_code import UserCode
+from towerfeed_workers.whole_files import WholeFiles
 
 _TRACEBACKS_MAX = 64  # in one result; thousands would not fit a message
 
@@ -34,29 +37,38 @@ class Job:
         self._seed = load.seed
         self._shuffle = load.pipeline.HasField("shuffle")
         self._skips_max = load.pipeline.source.skip_bad_records
-        self._records = Records(load.shards, store, None if in_trainer else MappedShards())
+        source = load.pipeline.source
+        self._records = (
+            WholeFiles(source, load.shards)
+            if source.format == Source.FILES
+            else Records(source, load.shards, store, None if in_trainer else MappedShards())
+        )
+        self._layout = Layout(self._records.structure)
+        self._passes = Passes.of(load.pipeline.extent, len(self._records))
         self._advance = store.advance
         self._code = UserCode(load.pipeline.code, shadow=not in_trainer)
         with self._code.active():
-            self._program = Program(load.pipeline.stages, self._code.functions(), warn)
+            self._program = Program(load.pipeline.stages, self._code.functions(), self._layout, warn)
 
     def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:
-        numbers = np.arange(task.start, task.stop)
+        turn, start = self._passes.locate(task.epoch, task.start)
+        numbers = np.arange(start, start + task.stop - task.start)
         if self._shuffle:
-            numbers = order.shuffled(numbers, len(self._records), self._seed, task.epoch)
+            numbers = order.shuffled(numbers, self._passes.source_records, self._seed, turn)
         if task.blame:
             blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
             return self._report(numbers, [], [blamed], 0)
         try:
-            data, corrupt, read_bytes = self._records.read(numbers)
+            columns, corrupt, read_bytes = self._records.read(numbers)
         except Oversized:
             return ChunkResult(oversized=True), None
-        data.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
-        records = Rows(RECORDS, [data], np.arange(len(numbers)), numbers.astype(np.uint64))
+        for column in columns:
+            column.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
+        records = Rows(self._layout, columns, np.arange(len(numbers)), numbers.astype(np.uint64))
         groups: list[Rows] = []
         bad: list[_Bad] = []
         with self._code.active():
-            for outcome in self._outcomes(records, corrupt, order.Draws(self._seed, task.epoch)):
+            for outcome in self._outcomes(records, corrupt, order.Draws(self._seed, turn)):
                 if isinstance(outcome, Rows) and groups and outcome.spec() != groups[0].spec():
                     offset, difference = int(outcome.origins[0]), describe_difference(groups[0].spec(), outcome.spec())
                     groups = [kept for group in groups if len(kept := group[group.origins < offset])]

@@ -3,20 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towerfeed_protos.structure import LEAF
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers.numpy_stages import PythonElements, PythonRows, require_dense
 from towerfeed_workers.order import Draws
 from towerfeed_workers.rows import Call, Layout, Rows, Segment
 from towerfeed_workers.unbatch import Unbatch
 
-RECORDS = Layout(LEAF)
-
 
 class Program:
-    def __init__(self, stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], functions: Sequence[Any], records: Layout, warn: Callable[[str], None]
+    ) -> None:
         self._segments = _segments(stages, functions, warn)
-        layout: Layout | None = RECORDS
+        layout: Layout | None = records
         for segment in self._segments:
             layout = layout and segment.prepare(layout)
         if layout:

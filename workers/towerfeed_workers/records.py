@@ -13,21 +13,22 @@ from numpy.typing import NDArray
 
 from towerfeed_protos.errors import CorruptRecord, DataError, printable
 from towerfeed_protos.limits import MIB
+from towerfeed_protos.structure import LEAF
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
-from towerfeed_workers import tfrecord
+from towerfeed_workers.formats import format_of
 from towerfeed_workers.index import Index
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.store import ShardFile, Store, changed
 
 _T = TypeVar("_T")
-_READ_BYTES_MAX = 256 * MIB
+READ_BYTES_MAX = 256 * MIB
 
 
 def index_shard(source: Source, shard: Shard, store: Store, address: str) -> Shard:
     def index_once() -> tuple[Index, int]:
-        with ShardFile(shard.path) as file:
+        with ShardFile(shard.path, format_of(source)) as file:
             return store.index(file), file.version[0]
 
     index, size_bytes = reading(shard.path, index_once)
@@ -57,7 +58,10 @@ class Oversized(Exception):
 
 
 class Records:
-    def __init__(self, shards: Sequence[Shard], store: Store, mapped: MappedShards | None = None) -> None:
+    structure = LEAF
+
+    def __init__(self, source: Source, shards: Sequence[Shard], store: Store, mapped: MappedShards | None) -> None:
+        self._format = format_of(source)
         self._shards = shards
         self._mapped = mapped
         self._store = store
@@ -72,8 +76,8 @@ class Records:
         shard = int(self._starts.searchsorted(number, "right")) - 1
         return self._shards[shard].path, number - int(self._starts[shard])
 
-    def read(self, numbers: NDArray[np.int64]) -> tuple[Array, dict[int, CorruptRecord], int]:
-        """The records as an array of bytes, what is wrong with each bad one by its place there, and their size."""
+    def read(self, numbers: NDArray[np.int64]) -> tuple[list[Array], dict[int, CorruptRecord], int]:
+        """The records as a column of bytes, what is wrong with each bad one by its place there, and their size."""
         order = np.argsort(numbers)  # one visit to each shard, front to back
         ascending = numbers[order]
         cuts = ascending.searchsorted(self._starts)
@@ -82,20 +86,20 @@ class Records:
         size_bytes = 0
         for shard in np.flatnonzero(np.diff(cuts)).tolist():
             part = slice(cuts[shard], cuts[shard + 1])
-            room_bytes = _READ_BYTES_MAX - size_bytes if len(numbers) > 1 else math.inf
+            room_bytes = READ_BYTES_MAX - size_bytes if len(numbers) > 1 else math.inf
             read = functools.partial(self._read_shard, shard, ascending[part] - self._starts[shard], room_bytes)
             data, errors = reading(self._shards[shard].path, read)
             places = order[part]
             records[places] = np.fromiter(data, object, len(data))
             bad.update({int(places[index]): error for index, error in errors.items()})
             size_bytes += sum(map(len, data))
-        return records, bad, size_bytes
+        return [records], bad, size_bytes
 
     def _read_shard(
         self, shard: int, numbers: NDArray[np.int64], room_bytes: float
     ) -> tuple[list[bytes], dict[int, CorruptRecord]]:
         path = self._shards[shard].path
-        with ShardFile(path) as file:
+        with ShardFile(path, self._format) as file:
             index = self._index(shard, file)
             entries = index.entries[numbers[:-1] if numbers[-1] == len(index.entries) else numbers]
             if entries["length"].sum() > room_bytes:
@@ -114,10 +118,10 @@ class Records:
                         self._store.forget(file)
                         return self._read_shard(shard, numbers, room_bytes)
                     offset, length, checksum = entries[place].tolist()
-                    if not tfrecord.still_has_checksum(descriptor, offset + length, checksum):
+                    if not self._format.still_has_checksum(descriptor, offset + length, checksum):
                         self._store.forget(file)
                         raise changed(path)
-                    where = _place(path, int(numbers[place]), offset - tfrecord.HEADER_BYTES, index)
+                    where = _place(path, int(numbers[place]), offset - self._format.frame_bytes, index)
                     errors[place] = CorruptRecord(f"{where}: the checksum does not match.")
         if len(data) < len(numbers):
             errors[len(data)] = CorruptRecord(_damage(path, index))

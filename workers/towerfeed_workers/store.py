@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from towerfeed_protos.errors import DataError, printable
-from towerfeed_workers import tfrecord
 from towerfeed_workers.cache import Cache, CacheFull
+from towerfeed_workers.formats import Format
 from towerfeed_workers.index import ENTRY, Index
-from towerfeed_workers.inflate import GZIP_MAGIC, Inflated, looks_compressed
+from towerfeed_workers.inflate import Inflated
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 
 
 class ShardFile:
-    """An open shard. Its `key` names this version of the file in caches."""
+    """An open shard. Its `key` names this version of the file, read this way, in caches."""
 
-    def __init__(self, path: bytes) -> None:
-        self.path = path
+    def __init__(self, path: bytes, format: Format) -> None:
+        self.path, self.format = path, format
         self.descriptor = os.open(path, os.O_RDONLY)
         self.version = self.current_version()
 
@@ -31,7 +31,7 @@ class ShardFile:
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(repr((_CACHE_FORMAT, self.path, self.version)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((_CACHE_FORMAT, self.format.key, self.path, self.version)).encode()).hexdigest()[:32]
 
     def __enter__(self) -> "ShardFile":
         return self
@@ -77,23 +77,30 @@ class Store:
         self._cache.remove(f"{file.key}.data")
 
     def _scan(self, file: ShardFile) -> Index:
-        head = os.pread(file.descriptor, tfrecord.HEADER_BYTES, 0)
-        # In this order: the length of a plain file's first record can look like either kind of magic.
-        if tfrecord.starts_with_record(head) or not looks_compressed(head):
-            return tfrecord.scan(file.descriptor, file.path, self.advance)
+        if not file.format.is_compressed(file.descriptor):
+            return file.format.scan(file.descriptor, file.path, self.advance)
         descriptor, damage = self._inflate(file)
         try:
-            if damage and not tfrecord.starts_with_record(os.pread(descriptor, tfrecord.HEADER_BYTES, 0)):
-                if head.startswith(GZIP_MAGIC):
-                    return Index(np.empty(0, ENTRY), compressed=True, damage=damage)
-                return tfrecord.scan(file.descriptor, file.path, self.advance)  # ZLIB's magic is weak: it was chance
-            index = tfrecord.scan(descriptor, file.path, self.advance)
+            index = self._scan_inflated(file, descriptor, damage)
         except DataError:
             self.forget(file)
             raise
         finally:
             os.close(descriptor)
         return dataclasses.replace(index, compressed=True, damage=damage or index.damage)
+
+    def _scan_inflated(self, file: ShardFile, descriptor: int, damage: str) -> Index:
+        try:
+            index = file.format.scan(descriptor, file.path, self.advance)
+        except DataError:
+            if not damage:
+                raise
+            return Index(np.empty(0, ENTRY))  # what came out of it says nothing about its kind
+        ends = index.entries["offset"][-1:] + index.entries["length"][-1:]
+        if damage and not file.format.frame_bytes and (ends == os.fstat(descriptor).st_size).any():
+            # With no frame round it, a record that was cut short looks whole.
+            return Index(index.entries[:-1], damage_offset=int(index.entries["offset"][-1]))
+        return index
 
     def _inflate(self, file: ShardFile) -> tuple[int, str]:
         inflated = Inflated(file.descriptor, file.path)

@@ -51,9 +51,8 @@ class _TensorFlowSegment:
         self._traces: dict[Layout, _Traced] = {}
 
     def prepare(self, layout: Layout) -> Layout:
-        return self._traced(
-            layout if layout.specs else Layout(layout.structure, (tf.TensorSpec([], tf.string),))
-        ).output
+        strings = (tf.TensorSpec([], tf.string),) * len(layout.structure.paths())  # as a source gives them
+        return self._traced(layout if layout.specs else Layout(layout.structure, strings)).output
 
     def _traced(self, layout: Layout) -> _Traced:
         if layout not in self._traces:

@@ -14,9 +14,10 @@ import numpy as np
 from towerfeed_protos.errors import DataError, printable
 from towerfeed_protos.limits import RECORD_BYTES_MAX, check_bytes
 from towerfeed_workers.index import ENTRY, Index
+from towerfeed_workers.inflate import GZIP_MAGIC, Inflated, looks_compressed
 
-HEADER_BYTES = 12
-_FRAME_BYTES = HEADER_BYTES + 4
+_HEADER_BYTES = 12
+_FRAME_BYTES = _HEADER_BYTES + 4
 _MASK_DELTA = 0xA282EAD8
 _BLOCK_BYTES = 1 << 20
 _LARGE_RECORD_BYTES = 32 << 10  # past this, reading only the frames is cheaper than reading everything
@@ -32,21 +33,40 @@ def _length_checksum(length: int) -> int:
     return _masked(google_crc32c.value(length.to_bytes(8, "little")))
 
 
-def starts_with_record(head: bytes) -> bool:
-    if len(head) < HEADER_BYTES:
+def _starts_with_record(head: bytes) -> bool:
+    if len(head) < _HEADER_BYTES:
         return False
     length, checksum = _unpack_header(head)
     return bool(checksum == _length_checksum(length))
 
 
-def still_has_checksum(descriptor: int, end: int, checksum: int) -> bool:
-    """Whether the checksum stored after a record's data is the one that was indexed."""
-    return os.pread(descriptor, 4, end) == _masked(checksum).to_bytes(4, "little")
+class TFRecords:
+    key = "tfrecord"
+    frame_bytes = _HEADER_BYTES
+
+    def is_compressed(self, descriptor: int) -> bool:
+        head = os.pread(descriptor, _HEADER_BYTES, 0)
+        # In this order: the length of a plain file's first record can look like either kind of magic.
+        if _starts_with_record(head) or not looks_compressed(head):
+            return False
+        if head.startswith(GZIP_MAGIC):
+            return True
+        inflated, start = Inflated(descriptor, b""), b""
+        for block in inflated:
+            if _starts_with_record(start := (start + block)[:_HEADER_BYTES]):
+                return True
+        return not inflated.damage  # ZLIB's magic is weak: it was chance
+
+    def scan(self, descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
+        return _scan(descriptor, path, advance)
+
+    def still_has_checksum(self, descriptor: int, end: int, checksum: int) -> bool:
+        return os.pread(descriptor, 4, end) == _masked(checksum).to_bytes(4, "little")
 
 
-def scan(descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
+def _scan(descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
     size = os.fstat(descriptor).st_size
-    _refuse_other_formats(os.pread(descriptor, HEADER_BYTES, 0), path)
+    _refuse_other_formats(os.pread(descriptor, _HEADER_BYTES, 0), path)
     blocks = [np.empty(0, ENTRY)]
     known: dict[int, int] = {}  # length: its checksum
     start, count, damage = 0, 0, ""
@@ -54,7 +74,7 @@ def scan(descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
     while start < size and not damage:
         advance()
         places: list[int] = []
-        at, last = 0, len(block) - HEADER_BYTES
+        at, last = 0, len(block) - _HEADER_BYTES
         if last < 0:
             damage = "the shard is cut off in this record's header"
         while at <= last:
@@ -86,7 +106,7 @@ def scan(descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
 def _entries(block: bytes, start: int, places: list[int], last_footer: bytes) -> np.ndarray:
     bounds = np.array(places, np.int64)
     entries = np.empty(len(bounds) - 1, ENTRY)
-    entries["offset"] = start + bounds[:-1] + HEADER_BYTES
+    entries["offset"] = start + bounds[:-1] + _HEADER_BYTES
     entries["length"] = np.diff(bounds) - _FRAME_BYTES
     footers = np.frombuffer(block, np.uint8)[bounds[1:-1, None] + np.arange(-4, 0)]
     rotated = np.frombuffer(footers.tobytes() + last_footer, "<u4") - np.uint32(_MASK_DELTA)
@@ -97,7 +117,7 @@ def _entries(block: bytes, start: int, places: list[int], last_footer: bytes) ->
 def _refuse_other_formats(head: bytes, path: bytes) -> None:
     # The high bytes of a real length are zero, which tells a damaged first header from another kind of file.
     high = head[3:8]
-    if head and not starts_with_record(head) and high.count(0) < max(1, min(3, len(high))):
+    if head and not _starts_with_record(head) and high.count(0) < max(1, min(3, len(high))):
         raise DataError(
             f"{printable(path)} is not a TFRecord file, or its first bytes are lost: its content starts with "
             f"{head!r}. Move it, or give a pattern that leaves it out."

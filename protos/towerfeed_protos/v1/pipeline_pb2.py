@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"towerfeed_protos/v1/pipeline.proto\x12\x0ctowerfeed.v1\"\x8c\x01\n\x06Source\x12+\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x1b.towerfeed.v1.Source.Format\x12\x10\n\x08patterns\x18\x02 \x03(\x0c\x12\x11\n\tdirectory\x18\x03 \x01(\x0c\x12\x18\n\x10skip_bad_records\x18\x04 \x01(\r\"\x16\n\x06\x46ormat\x12\x0c\n\x08TFRECORD\x10\x00\"\t\n\x07Shuffle\"\xa7\x01\n\x05Stage\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.towerfeed.v1.Stage.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05numpy\x18\x03 \x01(\x08\"Y\n\x04Kind\x12\x07\n\x03MAP\x10\x00\x12\x0e\n\nRANDOM_MAP\x10\x01\x12\n\n\x06\x46ILTER\x10\x02\x12\x11\n\rPARSE_EXAMPLE\x10\x03\x12\x0c\n\x08MAP_ROWS\x10\x04\x12\x0b\n\x07UNBATCH\x10\x05\"\xb7\x01\n\nSourceFile\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\x12\x12\n\nis_package\x18\x04 \x01(\x08\x12\x38\n\x08settings\x18\x05 \x03(\x0b\x32&.towerfeed.v1.SourceFile.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"Z\n\x04\x43ode\x12\x11\n\tfunctions\x18\x01 \x01(\x0c\x12\'\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x18.towerfeed.v1.SourceFile\x12\x16\n\x0epython_version\x18\x03 \x01(\t\"\xcb\x01\n\x08Pipeline\x12$\n\x06source\x18\x01 \x01(\x0b\x32\x14.towerfeed.v1.Source\x12&\n\x07shuffle\x18\x02 \x01(\x0b\x32\x15.towerfeed.v1.Shuffle\x12#\n\x06stages\x18\x03 \x03(\x0b\x32\x13.towerfeed.v1.Stage\x12\x12\n\nbatch_size\x18\x04 \x01(\r\x12\x16\n\x0e\x64rop_remainder\x18\x05 \x01(\x08\x12 \n\x04\x63ode\x18\x06 \x01(\x0b\x32\x12.towerfeed.v1.Code\"^\n\x05Shard\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\x12\x12\n\nindexed_at\x18\x05 \x01(\t\"{\n\x0b\x46ingerprint\x12\x0c\n\x04seed\x18\x01 \x01(\x12\x12\x0e\n\x06stages\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x01(\x04\x12\x0f\n\x07records\x18\x04 \x01(\x04\x12\r\n\x05names\x18\x05 \x01(\t\x12\r\n\x05sizes\x18\x06 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x07 \x01(\t\"Y\n\x08Position\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06record\x18\x03 \x01(\x04\x12\x0f\n\x07\x65xample\x18\x04 \x01(\x04\x12\x0f\n\x07skipped\x18\x05 \x01(\x04\"\xba\x01\n\x07\x46\x61ilure\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.towerfeed.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"t\n\x04Kind\x12\x0b\n\x07SERVICE\x10\x00\x12\x08\n\x04\x44\x41TA\x10\x01\x12\x12\n\x0e\x43ORRUPT_RECORD\x10\x02\x12\x0c\n\x08PIPELINE\x10\x03\x12\t\n\x05USAGE\x10\x04\x12\t\n\x05STATE\x10\x05\x12\x08\n\x04PEER\x10\x06\x12\x08\n\x04\x41UTH\x10\x07\x12\t\n\x05LIMIT\x10\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"towerfeed_protos/v1/pipeline.proto\x12\x0ctowerfeed.v1\"\xa2\x02\n\x06Source\x12+\n\x06\x66ormat\x18\x01 \x01(\x0e\x32\x1b.towerfeed.v1.Source.Format\x12\x10\n\x08patterns\x18\x02 \x03(\x0c\x12\x11\n\tdirectory\x18\x03 \x01(\x0c\x12\x18\n\x10skip_bad_records\x18\x04 \x01(\r\x12\x11\n\tas_listed\x18\x05 \x01(\x08\x12\x14\n\x0cheader_lines\x18\x06 \x01(\x04\x12/\n\x0c\x66ixed_length\x18\x07 \x01(\x0b\x32\x19.towerfeed.v1.FixedLength\x12\x12\n\nwith_paths\x18\x08 \x01(\x08\">\n\x06\x46ormat\x12\x0c\n\x08TFRECORD\x10\x00\x12\t\n\x05LINES\x10\x01\x12\x10\n\x0c\x46IXED_LENGTH\x10\x02\x12\t\n\x05\x46ILES\x10\x03\"v\n\x0b\x46ixedLength\x12\x14\n\x0crecord_bytes\x18\x01 \x01(\x04\x12\x14\n\x0cheader_bytes\x18\x02 \x01(\x04\x12\x14\n\x0c\x66ooter_bytes\x18\x03 \x01(\x04\x12\x11\n\thop_bytes\x18\x04 \x01(\x04\x12\x12\n\ncompressed\x18\x05 \x01(\x08\"\x86\x01\n\x06\x45xtent\x12\x16\n\x0esource_records\x18\x01 \x01(\x04\x12\x14\n\x0cpass_records\x18\x02 \x01(\x04\x12\x0e\n\x06passes\x18\x03 \x01(\x04\x12\x0f\n\x07\x65ndless\x18\x04 \x01(\x08\x12\x15\n\repoch_records\x18\x05 \x01(\x04\x12\x16\n\x0e\x65poch_examples\x18\x06 \x01(\x04\"\t\n\x07Shuffle\"\xa7\x01\n\x05Stage\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.towerfeed.v1.Stage.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05numpy\x18\x03 \x01(\x08\"Y\n\x04Kind\x12\x07\n\x03MAP\x10\x00\x12\x0e\n\nRANDOM_MAP\x10\x01\x12\n\n\x06\x46ILTER\x10\x02\x12\x11\n\rPARSE_EXAMPLE\x10\x03\x12\x0c\n\x08MAP_ROWS\x10\x04\x12\x0b\n\x07UNBATCH\x10\x05\"\xb7\x01\n\nSourceFile\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\x12\x12\n\nis_package\x18\x04 \x01(\x08\x12\x38\n\x08settings\x18\x05 \x03(\x0b\x32&.towerfeed.v1.SourceFile.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xcd\x01\n\x04\x43ode\x12\x11\n\tfunctions\x18\x01 \x01(\x0c\x12\'\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x18.towerfeed.v1.SourceFile\x12\x16\n\x0epython_version\x18\x03 \x01(\t\x12,\n\x05\x66lags\x18\x04 \x03(\x0b\x32\x1d.towerfeed.v1.Code.FlagsEntry\x12\x15\n\rtensorflow_v1\x18\x05 \x01(\x08\x1a,\n\nFlagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xf1\x01\n\x08Pipeline\x12$\n\x06source\x18\x01 \x01(\x0b\x32\x14.towerfeed.v1.Source\x12&\n\x07shuffle\x18\x02 \x01(\x0b\x32\x15.towerfeed.v1.Shuffle\x12#\n\x06stages\x18\x03 \x03(\x0b\x32\x13.towerfeed.v1.Stage\x12\x12\n\nbatch_size\x18\x04 \x01(\r\x12\x16\n\x0e\x64rop_remainder\x18\x05 \x01(\x08\x12 \n\x04\x63ode\x18\x06 \x01(\x0b\x32\x12.towerfeed.v1.Code\x12$\n\x06\x65xtent\x18\x07 \x01(\x0b\x32\x14.towerfeed.v1.Extent\"^\n\x05Shard\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x0c\x12\x12\n\nindexed_at\x18\x05 \x01(\t\"{\n\x0b\x46ingerprint\x12\x0c\n\x04seed\x18\x01 \x01(\x12\x12\x0e\n\x06stages\x18\x02 \x01(\t\x12\x0e\n\x06shards\x18\x03 \x01(\x04\x12\x0f\n\x07records\x18\x04 \x01(\x04\x12\r\n\x05names\x18\x05 \x01(\t\x12\r\n\x05sizes\x18\x06 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x07 \x01(\t\"k\n\x08Position\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06record\x18\x03 \x01(\x04\x12\x0f\n\x07\x65xample\x18\x04 \x01(\x04\x12\x0f\n\x07skipped\x18\x05 \x01(\x04\x12\x10\n\x08\x65xamples\x18\x06 \x01(\x04\"\xba\x01\n\x07\x46\x61ilure\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.towerfeed.v1.Failure.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\"t\n\x04Kind\x12\x0b\n\x07SERVICE\x10\x00\x12\x08\n\x04\x44\x41TA\x10\x01\x12\x12\n\x0e\x43ORRUPT_RECORD\x10\x02\x12\x0c\n\x08PIPELINE\x10\x03\x12\t\n\x05USAGE\x10\x04\x12\t\n\x05STATE\x10\x05\x12\x08\n\x04PEER\x10\x06\x12\x08\n\x04\x41UTH\x10\x07\x12\t\n\x05LIMIT\x10\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SOURCEFILE_SETTINGSENTRY']._loaded_options = None
   _globals['_SOURCEFILE_SETTINGSENTRY']._serialized_options = b'8\001'
+  _globals['_CODE_FLAGSENTRY']._loaded_options = None
+  _globals['_CODE_FLAGSENTRY']._serialized_options = b'8\001'
   _globals['_SOURCE']._serialized_start=53
-  _globals['_SOURCE']._serialized_end=193
-  _globals['_SOURCE_FORMAT']._serialized_start=171
-  _globals['_SOURCE_FORMAT']._serialized_end=193
-  _globals['_SHUFFLE']._serialized_start=195
-  _globals['_SHUFFLE']._serialized_end=204
-  _globals['_STAGE']._serialized_start=207
-  _globals['_STAGE']._serialized_end=374
-  _globals['_STAGE_KIND']._serialized_start=285
-  _globals['_STAGE_KIND']._serialized_end=374
-  _globals['_SOURCEFILE']._serialized_start=377
-  _globals['_SOURCEFILE']._serialized_end=560
-  _globals['_SOURCEFILE_SETTINGSENTRY']._serialized_start=513
-  _globals['_SOURCEFILE_SETTINGSENTRY']._serialized_end=560
-  _globals['_CODE']._serialized_start=562
-  _globals['_CODE']._serialized_end=652
-  _globals['_PIPELINE']._serialized_start=655
-  _globals['_PIPELINE']._serialized_end=858
-  _globals['_SHARD']._serialized_start=860
-  _globals['_SHARD']._serialized_end=954
-  _globals['_FINGERPRINT']._serialized_start=956
-  _globals['_FINGERPRINT']._serialized_end=1079
-  _globals['_POSITION']._serialized_start=1081
-  _globals['_POSITION']._serialized_end=1170
-  _globals['_FAILURE']._serialized_start=1173
-  _globals['_FAILURE']._serialized_end=1359
-  _globals['_FAILURE_KIND']._serialized_start=1243
-  _globals['_FAILURE_KIND']._serialized_end=1359
+  _globals['_SOURCE']._serialized_end=343
+  _globals['_SOURCE_FORMAT']._serialized_start=281
+  _globals['_SOURCE_FORMAT']._serialized_end=343
+  _globals['_FIXEDLENGTH']._serialized_start=345
+  _globals['_FIXEDLENGTH']._serialized_end=463
+  _globals['_EXTENT']._serialized_start=466
+  _globals['_EXTENT']._serialized_end=600
+  _globals['_SHUFFLE']._serialized_start=602
+  _globals['_SHUFFLE']._serialized_end=611
+  _globals['_STAGE']._serialized_start=614
+  _globals['_STAGE']._serialized_end=781
+  _globals['_STAGE_KIND']._serialized_start=692
+  _globals['_STAGE_KIND']._serialized_end=781
+  _globals['_SOURCEFILE']._serialized_start=784
+  _globals['_SOURCEFILE']._serialized_end=967
+  _globals['_SOURCEFILE_SETTINGSENTRY']._serialized_start=920
+  _globals['_SOURCEFILE_SETTINGSENTRY']._serialized_end=967
+  _globals['_CODE']._serialized_start=970
+  _globals['_CODE']._serialized_end=1175
+  _globals['_CODE_FLAGSENTRY']._serialized_start=1131
+  _globals['_CODE_FLAGSENTRY']._serialized_end=1175
+  _globals['_PIPELINE']._serialized_start=1178
+  _globals['_PIPELINE']._serialized_end=1419
+  _globals['_SHARD']._serialized_start=1421
+  _globals['_SHARD']._serialized_end=1515
+  _globals['_FINGERPRINT']._serialized_start=1517
+  _globals['_FINGERPRINT']._serialized_end=1640
+  _globals['_POSITION']._serialized_start=1642
+  _globals['_POSITION']._serialized_end=1749
+  _globals['_FAILURE']._serialized_start=1752
+  _globals['_FAILURE']._serialized_end=1938
+  _globals['_FAILURE_KIND']._serialized_start=1822
+  _globals['_FAILURE_KIND']._serialized_end=1938
 # @@protoc_insertion_point(module_scope)

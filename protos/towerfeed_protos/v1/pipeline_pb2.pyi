@@ -8,20 +8,64 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Source(_message.Message):
-    __slots__ = ("format", "patterns", "directory", "skip_bad_records")
+    __slots__ = ("format", "patterns", "directory", "skip_bad_records", "as_listed", "header_lines", "fixed_length", "with_paths")
     class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TFRECORD: _ClassVar[Source.Format]
+        LINES: _ClassVar[Source.Format]
+        FIXED_LENGTH: _ClassVar[Source.Format]
+        FILES: _ClassVar[Source.Format]
     TFRECORD: Source.Format
+    LINES: Source.Format
+    FIXED_LENGTH: Source.Format
+    FILES: Source.Format
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     PATTERNS_FIELD_NUMBER: _ClassVar[int]
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     SKIP_BAD_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    AS_LISTED_FIELD_NUMBER: _ClassVar[int]
+    HEADER_LINES_FIELD_NUMBER: _ClassVar[int]
+    FIXED_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    WITH_PATHS_FIELD_NUMBER: _ClassVar[int]
     format: Source.Format
     patterns: _containers.RepeatedScalarFieldContainer[bytes]
     directory: bytes
     skip_bad_records: int
-    def __init__(self, format: _Optional[_Union[Source.Format, str]] = ..., patterns: _Optional[_Iterable[bytes]] = ..., directory: _Optional[bytes] = ..., skip_bad_records: _Optional[int] = ...) -> None: ...
+    as_listed: bool
+    header_lines: int
+    fixed_length: FixedLength
+    with_paths: bool
+    def __init__(self, format: _Optional[_Union[Source.Format, str]] = ..., patterns: _Optional[_Iterable[bytes]] = ..., directory: _Optional[bytes] = ..., skip_bad_records: _Optional[int] = ..., as_listed: bool = ..., header_lines: _Optional[int] = ..., fixed_length: _Optional[_Union[FixedLength, _Mapping]] = ..., with_paths: bool = ...) -> None: ...
+
+class FixedLength(_message.Message):
+    __slots__ = ("record_bytes", "header_bytes", "footer_bytes", "hop_bytes", "compressed")
+    RECORD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HEADER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FOOTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSED_FIELD_NUMBER: _ClassVar[int]
+    record_bytes: int
+    header_bytes: int
+    footer_bytes: int
+    hop_bytes: int
+    compressed: bool
+    def __init__(self, record_bytes: _Optional[int] = ..., header_bytes: _Optional[int] = ..., footer_bytes: _Optional[int] = ..., hop_bytes: _Optional[int] = ..., compressed: bool = ...) -> None: ...
+
+class Extent(_message.Message):
+    __slots__ = ("source_records", "pass_records", "passes", "endless", "epoch_records", "epoch_examples")
+    SOURCE_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    PASS_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    ENDLESS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    source_records: int
+    pass_records: int
+    passes: int
+    endless: bool
+    epoch_records: int
+    epoch_examples: int
+    def __init__(self, source_records: _Optional[int] = ..., pass_records: _Optional[int] = ..., passes: _Optional[int] = ..., endless: bool = ..., epoch_records: _Optional[int] = ..., epoch_examples: _Optional[int] = ...) -> None: ...
 
 class Shuffle(_message.Message):
     __slots__ = ()
@@ -73,30 +117,43 @@ class SourceFile(_message.Message):
     def __init__(self, path: _Optional[bytes] = ..., text: _Optional[str] = ..., module: _Optional[str] = ..., is_package: bool = ..., settings: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Code(_message.Message):
-    __slots__ = ("functions", "files", "python_version")
+    __slots__ = ("functions", "files", "python_version", "flags", "tensorflow_v1")
+    class FlagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     PYTHON_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    TENSORFLOW_V1_FIELD_NUMBER: _ClassVar[int]
     functions: bytes
     files: _containers.RepeatedCompositeFieldContainer[SourceFile]
     python_version: str
-    def __init__(self, functions: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[SourceFile, _Mapping]]] = ..., python_version: _Optional[str] = ...) -> None: ...
+    flags: _containers.ScalarMap[str, bytes]
+    tensorflow_v1: bool
+    def __init__(self, functions: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[SourceFile, _Mapping]]] = ..., python_version: _Optional[str] = ..., flags: _Optional[_Mapping[str, bytes]] = ..., tensorflow_v1: bool = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code")
+    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code", "extent")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     DROP_REMAINDER_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
     source: Source
     shuffle: Shuffle
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     batch_size: int
     drop_remainder: bool
     code: Code
-    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ...) -> None: ...
+    extent: Extent
+    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("path", "size_bytes", "records", "digest", "indexed_at")
@@ -131,18 +188,20 @@ class Fingerprint(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., stages: _Optional[str] = ..., shards: _Optional[int] = ..., records: _Optional[int] = ..., names: _Optional[str] = ..., sizes: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("epoch", "step", "record", "example", "skipped")
+    __slots__ = ("epoch", "step", "record", "example", "skipped", "examples")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     record: int
     example: int
     skipped: int
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., record: _Optional[int] = ..., example: _Optional[int] = ..., skipped: _Optional[int] = ...) -> None: ...
+    examples: int
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., record: _Optional[int] = ..., example: _Optional[int] = ..., skipped: _Optional[int] = ..., examples: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message")

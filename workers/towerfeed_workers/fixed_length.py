@@ -1,0 +1,48 @@
+"""Finds the records of a file in which all have one size."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from towerfeed_protos.v1.pipeline_pb2 import FixedLength
+from towerfeed_workers.index import ENTRY, Index, entries_of
+from towerfeed_workers.inflate import GZIP_MAGIC
+
+_BLOCK_BYTES = 1 << 20
+
+
+class FixedLengthRecords:
+    frame_bytes = 0
+
+    def __init__(self, layout: FixedLength) -> None:
+        self.key = f"fixed length {layout}"
+        self._layout = layout
+
+    def is_compressed(self, descriptor: int) -> bool:
+        return self._layout.compressed
+
+    def scan(self, descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
+        layout, size = self._layout, os.fstat(descriptor).st_size
+        hop = layout.hop_bytes or layout.record_bytes
+        body = size - layout.header_bytes - layout.footer_bytes
+        count, at_once = max(0, (body - layout.record_bytes) // hop + 1), max(1, _BLOCK_BYTES // hop)
+        blocks = [np.empty(0, ENTRY)]
+        for first in range(0, count, at_once):
+            advance()
+            start, starts = layout.header_bytes + first * hop, np.arange(min(at_once, count - first)) * hop
+            block = os.pread(descriptor, int(starts[-1]) + layout.record_bytes, start)
+            blocks.append(entries_of(block, start, starts, starts + layout.record_bytes))
+        damage = ""
+        if size and body < 0:
+            damage = f"the shard has {size:,} bytes, too few for its header and footer"
+        elif size and not layout.hop_bytes and body % hop:
+            damage = (
+                f"only {body % hop:,} of its {hop:,} bytes are there, so the shard is cut off or the sizes are wrong"
+            )
+        if damage and os.pread(descriptor, 2, 0) == GZIP_MAGIC:
+            damage += ". It starts as GZIP does: pass compressed=True"
+        return Index(np.concatenate(blocks), damage=damage, damage_offset=min(size, layout.header_bytes + count * hop))
+
+    def still_has_checksum(self, descriptor: int, end: int, checksum: int) -> bool:
+        return False
