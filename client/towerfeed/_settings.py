@@ -1,4 +1,4 @@
-"""Finds the settings in a user's module, which a fresh import on a worker would put back to their defaults."""
+"""Finds the settings in a user's modules and flags, which a fresh import on a worker would reset."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import os
 import pickle
+import sys
 import types
 from typing import Any
 
@@ -49,3 +50,13 @@ def _is_plain(value: Any) -> bool:
         elif not isinstance(item, _SCALARS):
             return False
     return False
+
+
+def flag_values() -> dict[str, Any]:
+    """The program's parsed absl flags, without those that set up absl and TensorFlow themselves."""
+    absl = sys.modules.get("absl.flags")
+    if absl is None or not absl.FLAGS.is_parsed():
+        return {}
+    by_module = absl.FLAGS.flags_by_module_dict().items()
+    theirs = {id(flag) for module, flags in by_module if module.startswith(("absl.", "tensorflow.")) for flag in flags}
+    return {name: absl.FLAGS[name].value for name in absl.FLAGS if id(absl.FLAGS[name]) not in theirs}

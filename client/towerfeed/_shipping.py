@@ -2,6 +2,7 @@
 
 import __future__
 
+import contextlib
 import dis
 import functools
 import importlib.util
@@ -19,8 +20,8 @@ from typing import Any
 
 import cloudpickle
 
-from towerfeed import _tensorflow_objects
-from towerfeed._settings import settings
+from towerfeed import _global_objects, _tensorflow_objects
+from towerfeed._settings import flag_values, settings
 from towerfeed_protos.errors import PipelineError
 from towerfeed_protos.v1.pipeline_pb2 import Code, SourceFile
 
@@ -45,12 +46,29 @@ def pack_code(functions: Sequence[Any]) -> Code:
             f"The pipeline's functions cannot be sent to workers: {type(error).__name__}: {str(error).rstrip('.')}. "
             "Create such an object inside the function, or at the top of a module that the function is imported from."
         ) from error
+    flags = dict(_pickled_flags(pickler.roots))
     files = {os.fsencode(path): SourceFile(path=os.fsencode(path), text=text) for path, text in pickler.scripts.items()}
     modules = list(_own_modules(pickler.roots))
     for file in modules:
         files.pop(file.path, None)
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return Code(functions=pickled.getvalue(), files=[*files.values(), *modules], python_version=version)
+    return Code(
+        functions=pickled.getvalue(),
+        files=[*files.values(), *modules],
+        python_version=version,
+        flags=flags,
+        tensorflow_v1=_tensorflow_objects.behaves_as_v1(),
+    )
+
+
+def _pickled_flags(roots: set[str]) -> Iterator[tuple[str, bytes]]:
+    for name, value in flag_values().items():
+        pickled = io.BytesIO()
+        pickler = _Pickler(pickled)
+        with contextlib.suppress(Exception):  # most flags are none of the pipeline's business
+            pickler.dump(value)
+            roots |= pickler.roots
+            yield name, pickled.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -62,6 +80,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.scripts: dict[str, str] = {}  # AutoGraph and tracebacks need the text of what travels by value
 
     def reducer_override(self, value: Any) -> Any:
+        if (reduced := _global_objects.reduce(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the name of its file
         if isinstance(value, types.ModuleType):

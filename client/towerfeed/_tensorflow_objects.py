@@ -21,6 +21,11 @@ def reduce(value: Any) -> Any:
     return NotImplemented
 
 
+def behaves_as_v1() -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and not isinstance(tf.TensorShape([1])[0], int)
+
+
 class _Call:
     """Is unpickled as the result of the call."""
 

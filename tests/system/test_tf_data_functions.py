@@ -118,3 +118,15 @@ def test_what_stays_stateful_draws_one_warning_that_names_it(tf, service, number
     assert len(streams.values(service.feed(pipeline))) == 17
     (warning,) = caplog.messages
     assert warning.startswith(f"{stage}(noisy) uses {op}, which")
+
+
+@pytest.mark.parametrize("inside", ["py_function", "dataset"])
+def test_a_draw_that_the_rewrite_cannot_reach_is_warned_of(tf, service, numbers, caplog, inside):
+    def noisy(_):
+        if inside == "dataset":
+            return tf.data.Dataset.range(1).map(lambda _: tf.random.normal([])).get_single_element()
+        return tf.py_function(lambda: tf.random.normal([]), [], tf.float32)
+
+    list(service.feed(towerfeed.read_tfrecords(numbers(17)).map(noisy).batch(4)))
+    (warning,) = caplog.messages
+    assert warning.startswith("map(noisy) uses RandomStandardNormal, which")

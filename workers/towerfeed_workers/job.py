@@ -11,7 +11,7 @@ from towerfeed_protos.passes import Passes
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask
 from towerfeed_protos.v1.pipeline_pb2 import Source
-from towerfeed_workers import order
+from towerfeed_workers import generators, order
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.program import Program
 from towerfeed_workers.queue import Held
@@ -48,6 +48,7 @@ class Job:
         self._advance = store.advance
         self._code = UserCode(load.pipeline.code, shadow=not in_trainer)
         with self._code.active():
+            generators.seed(0, 0)  # for draws that a module makes on import
             self._program = Program(load.pipeline.stages, self._code.functions(), self._layout, warn)
 
     def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2, tensor_shape_pb2
 from tensorflow.python.eager import context  # private, and the only way to register a FunctionDef
 
+DRAW = "towerfeed_draw"  # the name of the op that draws the seed for a py_func
 _SEED = "towerfeed_seed"
 _INT64 = tf.int64.as_datatype_enum
 
@@ -31,6 +32,7 @@ _TWINS: dict[str, tuple[str, int, dict[str, str]]] = {
     "SampleDistortedBoundingBoxV2": ("StatelessSampleDistortedBoundingBox", 3, {}),
 }
 _CALLS = ("If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
+_PY_FUNCS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _LOOPS = ("While", "StatelessWhile")
 _UNKEYED = re.compile(
     r"Random|SampleDistortedBoundingBox|Rng|Stateful(?!Partitioned)|(\w*)ShuffleDataset|Assign\w*VariableOp"
@@ -41,8 +43,8 @@ _UNKEYED = re.compile(
 class KeyedFunction:
     """A traced function that takes an int64[2] seed before its other inputs, if it has anything to draw."""
 
-    def __init__(self, traced: Any) -> None:
-        library = traced.graph.as_graph_def().library.function
+    def __init__(self, traced: Any, definition: Any) -> None:
+        library = definition.library.function
         self._originals = {function.signature.name: function for function in [*library, traced.function_def]}
         self._registered: list[str] = []
         weakref.finalize(self, _unregister, self._registered).atexit = False
@@ -110,11 +112,25 @@ class KeyedFunction:
                 callee.name = self._clone(callee.name, "call")
 
 
-def unkeyed_ops(graph: Any, rewritten: bool) -> list[str]:
+def unkeyed_ops(definition: Any, rewritten: bool) -> list[str]:
     """The ops of a graph whose results depend on what ran before, or on chance."""
-    definition = graph.as_graph_def()
-    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
-    return sorted({n.op for n in nodes if (not rewritten if _has_twin(n.op) else _UNKEYED.match(n.op))})
+    functions = {function.signature.name: function for function in definition.library.function}
+
+    def find(nodes: Any, keyed: bool) -> Iterator[str]:
+        for node in nodes:
+            # A py_func without the extra input is in a function that was traced before it came here.
+            unseeded = keyed and node.op in _PY_FUNCS and not any(DRAW in name for name in node.input)
+            if unseeded or (is_stateful(node.op) and not (keyed and _has_twin(node.op))):
+                yield node.op
+            for callee in _functions(node):  # the rewrite follows calls, and not the functions of an inner Dataset
+                if callee.name in functions:
+                    yield from find(functions[callee.name].node_def, keyed and node.op in _CALLS + _LOOPS)
+
+    return sorted(set(find(definition.node, rewritten)))
+
+
+def is_stateful(op: str) -> bool:
+    return _has_twin(op) or bool(_UNKEYED.match(op))
 
 
 def _unregister(names: list[str]) -> None:
@@ -127,8 +143,10 @@ def _has_twin(op: str) -> bool:
 
 
 def _callees(node: Any) -> list[Any]:
-    if node.op not in _CALLS + _LOOPS:
-        return []
+    return _functions(node) if node.op in _CALLS + _LOOPS else []
+
+
+def _functions(node: Any) -> list[Any]:
     attributes = [node.attr[key] for key in sorted(node.attr)]
     return [callee for value in attributes for callee in ([value.func] if value.HasField("func") else value.list.func)]
 

@@ -9,7 +9,8 @@ from towerfeed_protos.errors import PipelineError
 from towerfeed_protos.structure import Structure, flatten
 from towerfeed_protos.tensors import Array, dtype_name, raw_bytes
 from towerfeed_protos.v1.pipeline_pb2 import Stage
-from towerfeed_workers.order import Draws, example_key
+from towerfeed_workers import generators
+from towerfeed_workers.order import GLOBAL_GENERATORS, Draws, example_key
 from towerfeed_workers.rows import Call, Layout, RecordFailed, Rows
 from towerfeed_workers.tracebacks import blame
 
@@ -45,6 +46,9 @@ class PythonElements:
         return [group.rows() for group in groups]
 
     def _run(self, first: int, element: Any, key: int, draws: Draws) -> Iterator[tuple[Any, int]]:
+        if first < len(self._calls):
+            # Once for stages that follow each other, since it costs more than many a function.
+            generators.seed(*draws.seed(GLOBAL_GENERATORS - self._calls[first].number, key))
         for index, call in enumerate(self._calls[first:], first):
             if call.kind == Stage.UNBATCH:
                 for place, part in enumerate(_split(element)):

@@ -14,6 +14,10 @@ from numpy.typing import NDArray
 Keys = NDArray[np.uint64]
 Key = Any  # an int or Keys: the same arithmetic serves one row and many
 
+# In place of a stage's number. The rewritten ops mix in their own, and the generators count down from theirs.
+STATEFUL_OPS = -1
+GLOBAL_GENERATORS = -2
+
 _MASK = (1 << 64) - 1
 _ROUNDS = 10
 _SIDE_MIN = 4  # smaller sides mix too slowly

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from towerfeed_protos.v1.pipeline_pb2 import Stage
+from towerfeed_workers import generators
 from towerfeed_workers.numpy_stages import PythonElements, PythonRows, require_dense
 from towerfeed_workers.order import Draws
 from towerfeed_workers.rows import Call, Layout, Rows, Segment
@@ -30,6 +31,26 @@ class Program:
         return groups
 
 
+class _Watched:
+    """Stages that take many rows at once, where no draw can belong to one example."""
+
+    def __init__(self, segment: Segment, calls: Sequence[Call], warn: Callable[[str], None]) -> None:
+        self._segment, self._calls, self._warn = segment, calls, warn
+
+    def prepare(self, layout: Layout) -> Layout | None:
+        return self._segment.prepare(layout)
+
+    def __call__(self, rows: Rows, draws: Draws) -> list[Rows]:
+        before = generators.state()
+        groups = self._segment(rows, draws)
+        if generators.state() != before:
+            self._warn(
+                f"{', '.join(map(str, self._calls))} draws from Python's or NumPy's global generator for many rows at "
+                "once, so the stream cannot be reproduced. Draw in a map."
+            )
+        return groups
+
+
 def _segments(stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None]) -> list[Segment]:
     runs: list[tuple[str, list[Call]]] = []
     for number, (stage, function) in enumerate(zip(stages, functions, strict=True)):
@@ -51,9 +72,9 @@ def _segments(stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[
     makers: dict[str, Callable[[list[Call]], Segment]] = {
         "unbatch": lambda calls: Unbatch(),
         "python": PythonElements,
-        "python rows": lambda calls: PythonRows(calls[0]),
+        "python rows": lambda calls: _Watched(PythonRows(calls[0]), calls, warn),
         "tensorflow": lambda calls: _tensorflow_stages().TensorFlowElements(calls, warn),
-        "tensorflow rows": lambda calls: _tensorflow_stages().TensorFlowRows(calls, warn),
+        "tensorflow rows": lambda calls: _Watched(_tensorflow_stages().TensorFlowRows(calls, warn), calls, warn),
     }
     return [makers[way](calls) for way, calls in runs]
 

@@ -13,15 +13,15 @@ from towerfeed_protos.errors import Error, PipelineError
 from towerfeed_protos.structure import flatten
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Stage
-from towerfeed_workers import cpus
+from towerfeed_workers import cpus, generators
 from towerfeed_workers.keyed_ops import KeyedFunction, keras_draws_from_tensorflow, unkeyed_ops
 from towerfeed_workers.numpy_stages import arguments, check_row_count, require_dense
-from towerfeed_workers.order import Draws
+from towerfeed_workers.order import STATEFUL_OPS, Draws
+from towerfeed_workers.py_funcs import py_funcs_are_seeded
 from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
-from towerfeed_workers.tracebacks import describe, describe_op_error, names_passing_errno
+from towerfeed_workers.tracebacks import check_imports, describe, describe_op_error, names_passing_errno
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
-_STATEFUL_OPS = -1  # in place of a stage's number: the rewritten ops mix in their own
 _PASSING = (tf.errors.UnavailableError, tf.errors.ResourceExhaustedError, tf.errors.DeadlineExceededError)
 
 if cpus.confined_threads:
@@ -56,17 +56,19 @@ class _TensorFlowSegment:
 
     def _traced(self, layout: Layout) -> _Traced:
         if layout not in self._traces:
-            with _eagerly_on_cpu(), keras_draws_from_tensorflow():
-                self._traces[layout] = traced = self._trace(layout)
-            if ops := unkeyed_ops(traced.graph, rewritten=traced.keyed is not None):
-                self._warn(
-                    f"{', '.join(map(str, self._calls))} uses {', '.join(ops)}, which the feed's seed does not decide, "
-                    "so the stream cannot be reproduced. Draw with tf.random.stateless_* in a random_map."
-                )
+            with _eagerly_on_cpu(), keras_draws_from_tensorflow(), generators.restored():
+                self._traces[layout] = self._trace(layout)
         return self._traces[layout]
 
     def _trace(self, layout: Layout) -> _Traced:
         raise NotImplementedError
+
+    def _warn_of(self, ops: Sequence[str]) -> None:
+        if ops:
+            self._warn(
+                f"{', '.join(map(str, self._calls))} uses {', '.join(ops)}, which the feed's seed does not decide, "
+                "so the stream cannot be reproduced. Draw with tf.random.stateless_* in a random_map."
+            )
 
     def _run(self, traced: _Traced, inputs: Sequence[Array]) -> list[Array]:
         try:
@@ -82,7 +84,10 @@ class _TensorFlowSegment:
     def _explain(self, traced: _Traced, error: Any) -> str:
         stage = re.search(r"node stage_(\d+)/", error.message)
         call = next(call for call in self._calls if not stage or call.number == int(stage[1]))
-        return f"{call} raised {describe_op_error(error, traced.graph)}"
+        description = describe_op_error(error, traced.graph)
+        if isinstance(error, tf.errors.UnknownError):  # from a py_func; another error may quote a record
+            check_imports(call, description)
+        return f"{call} raised {description}"
 
 
 class TensorFlowElements(_TensorFlowSegment):
@@ -97,7 +102,7 @@ class TensorFlowElements(_TensorFlowSegment):
         traced = self._traced(with_specs(rows))
         inputs = [*rows.columns, *(_seeds(draws, stage, rows) for stage in self._random)]
         if traced.keyed and traced.keyed.needs_seed:
-            inputs.insert(0, _seeds(draws, _STATEFUL_OPS, rows))
+            inputs.insert(0, _seeds(draws, STATEFUL_OPS, rows))
         if not self._shapes_vary:
             try:
                 return [self._finish(traced, rows, self._run(traced, inputs))]
@@ -142,8 +147,11 @@ class TensorFlowElements(_TensorFlowSegment):
                 keep if self._calls[0].kind == Stage.FILTER else tf.nest.flatten(leaves, expand_composites=True) + keep
             )
 
-        each = _concrete(one, inputs)
-        keyed = KeyedFunction(each)
+        with py_funcs_are_seeded(self._warn_of):
+            each = _concrete(one, inputs)
+        definition = each.graph.as_graph_def()
+        keyed = KeyedFunction(each, definition)
+        self._warn_of(unkeyed_ops(definition, rewritten=True))
         inputs = [tf.TensorSpec([2], tf.int64)] * keyed.needs_seed + inputs
 
         def many(*columns: Any) -> Any:
@@ -184,6 +192,7 @@ class TensorFlowRows(_TensorFlowSegment):
             return leaves
 
         run = _concrete(many, list(map(_with_row_axis, layout.specs or ())))
+        self._warn_of(unkeyed_ops(run.graph.as_graph_def(), rewritten=False))
         return _Traced(run, run.graph, output)
 
 
@@ -201,6 +210,7 @@ def parser(call: Call) -> tuple[Call, bool]:
 def _apply(call: Call, args: Sequence[Any]) -> Any:
     """Calls the user's function as tf.data would: through AutoGraph, with whatever it returns made tensors."""
     tf.compat.v1.get_default_graph().seed = None  # a global seed would make every op look seeded by the user
+    generators.seed(call.number, 0)  # or a draw made while tracing would freeze another constant into each worker
     try:
         with tf.name_scope(f"stage_{call.number}"):
             result = tf.__internal__.autograph.tf_convert(call.function, _AUTOGRAPH_BY_DEFAULT)(*args)
@@ -213,6 +223,7 @@ def _apply(call: Call, args: Sequence[Any]) -> Any:
     except Error:
         raise
     except (Exception, SystemExit) as error:
+        check_imports(call, describe(error))
         raise PipelineError(
             f"{call} cannot be traced. It raised {describe(error)}\n"
             "Mend the function or, if it is plain Python, pass numpy=True."

@@ -3,10 +3,12 @@
 import errno
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from typing import Any
 
+from towerfeed_protos.errors import PipelineError
 from towerfeed_workers.rows import Interrupted, RecordFailed
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
@@ -73,8 +75,23 @@ def names_passing_errno(message: str) -> bool:
     return any(os.strerror(number) in message for number in _PASSING_ERRNOS)
 
 
+def missing_package(cause: str) -> str:
+    return (
+        f"There is a missing package on the workers: {cause}. "
+        f"Install it in the environment of {sys.executable} on {os.uname().nodename} and the other workers' hosts."
+    )
+
+
+def check_imports(stage: object, description: str) -> None:
+    """By the text, which is all that AutoGraph and py_func keep of an exception."""
+    if found := re.search(r"^(?:\w+: )?ModuleNotFoundError: (No module named .*)", description, re.MULTILINE):
+        raise PipelineError(f"{missing_package(found[1])}\n{stage} raised {description}") from None
+
+
 def blame(stage: object, error: BaseException) -> Exception:
     """What a stage's exception means for the record. A missing or undecodable file is the record's own fault."""
+    if isinstance(error, ModuleNotFoundError):
+        check_imports(stage, describe(error))
     passing = isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError) or (
         isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
     )

@@ -14,7 +14,9 @@ from typing import Any
 
 from towerfeed_protos.errors import PipelineError
 from towerfeed_protos.v1.pipeline_pb2 import Code
-from towerfeed_workers.tracebacks import describe
+from towerfeed_workers import generators
+from towerfeed_workers.program_settings import Flags, tensorflow_behaviour
+from towerfeed_workers.tracebacks import describe, missing_package
 
 
 class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -22,7 +24,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def __init__(self, code: Code, shadow: bool) -> None:
         """Without `shadow`, modules that this process can import itself are left to it: it is the trainer's own."""
-        self._code = code
+        self._code, self._shadow = code, shadow
         roots = {file.module.partition(".")[0] for file in code.files if file.module}
         self._roots = (
             roots if shadow else {r for r in roots if r not in sys.modules and not importlib.util.find_spec(r)}
@@ -35,6 +37,7 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if shadow or self._owns(file.module)
         }
         self._modules: dict[str, ModuleType] = {}
+        self._flags = Flags(code.flags if shadow else {}, self._owns)
 
     def functions(self) -> list[Any]:
         here = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -44,9 +47,10 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 "Functions cannot travel between versions: run both on the same one."
             )
         try:
+            self._flags.load()
             return list(pickle.loads(self._code.functions))
         except ModuleNotFoundError as error:
-            raise PipelineError(missing_package(error)) from None
+            raise PipelineError(missing_package(str(error))) from None
         except (Exception, SystemExit) as error:
             raise PipelineError(
                 f"The pipeline's functions cannot be loaded on a worker: {describe(error)}\n"
@@ -56,9 +60,19 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         linecache.cache.update(self._lines)
-        if not self._roots:
+        with contextlib.ExitStack() as stack:
+            if self._roots:
+                stack.enter_context(self._own_modules())
+            if self._shadow:
+                stack.enter_context(tensorflow_behaviour(self._code.tensorflow_v1))
+                stack.enter_context(self._flags.active())
+            else:
+                modules = filter(None, (sys.modules.get(file.module) for file in self._code.files))
+                stack.enter_context(generators.apart_from_the_trainer(modules))
             yield
-            return
+
+    @contextlib.contextmanager
+    def _own_modules(self) -> Iterator[None]:
         displaced = self._take_modules()
         sys.modules.update(self._modules)
         sys.meta_path.insert(0, self)
@@ -100,10 +114,3 @@ class UserCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 taken[name] = module
                 todo += [f"{name}.{part}" for part in vars(module)] if "__path__" in vars(module) else []
         return taken
-
-
-def missing_package(error: ModuleNotFoundError) -> str:
-    return (
-        f"There is a missing package on the workers: {error}. "
-        f"Install it in the environment of {sys.executable} on {os.uname().nodename} and the other workers' hosts."
-    )
