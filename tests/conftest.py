@@ -8,9 +8,14 @@ import towerfeed
 from tests import shards
 
 os.environ.update(
-    RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3"
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="3",
 )
-for name in [name for name in os.environ if name.startswith("TOWERFEED_")]:
+for name in [name for name in os.environ if name.startswith(("TOWERFEED_", "TF_CONFIG", "RANK", "WORLD_SIZE"))]:
     del os.environ[name]
 
 settings.register_profile("tests", deadline=None, database=None, derandomize=True)

@@ -34,17 +34,19 @@ class Feed:
         self._endpoint, self._join, self._timeout_s = endpoint, join, timeout_s
         self._reader: weakref.ref[Reader] | None = None
         self._closed = False
+        self._state: dict[str, Any] | None = None
+        self._adaptor: Any = None  # that has taken the feed over, and is to live as long as it does
         self._open(self._join_at(resume))
 
     def __iter__(self) -> "Feed":
         return self
 
     def __next__(self) -> Batch:
-        if self._reader:
-            raise UsageError("This feed's steps go to its Towers. Iterate over those.")
+        if self._reader or self._adaptor:
+            raise UsageError("This feed's steps go to its Towers, or to another adaptor. Iterate over those.")
         if (step := self._membership.take()) is None:
             raise StopIteration
-        return step.batch(Batch, *step.whole())
+        return self._hand_over(step.batch(Batch, *step.whole()))
 
     def epoch(self) -> Iterator[Batch]:
         """Yields the rest of the current epoch, once every rank has called this."""
@@ -64,6 +66,11 @@ class Feed:
         self._open(join)
         if reader:
             reader._resume()
+
+    @property
+    def state(self) -> dict[str, Any] | None:
+        """Resumes after the last batch that Python was given, by the feed or by an adaptor. None at the very start."""
+        return self._state
 
     @property
     def element_spec(self) -> Any:
@@ -93,6 +100,10 @@ class Feed:
         if cause:
             raise cause from None
 
+    def _hand_over(self, batch: Batch) -> Batch:
+        self._state = batch.state
+        return batch
+
     def _close(self, reason: str) -> None:
         self._closed = True
         self._finalizer.detach()
@@ -112,6 +123,8 @@ class Feed:
         return join
 
     def _open(self, join: Join) -> None:
+        fingerprint = _state.fingerprint_fields(join.fingerprint)
+        self._state = _state.to_dict(fingerprint, join.position) if join.HasField("fingerprint") else None
         self._membership = Membership(self._endpoint, join, self._timeout_s)
         self._finalizer = weakref.finalize(self, self._membership.close)
 
@@ -130,6 +143,16 @@ class Feed:
                 return  # raised again in place of the step that it belongs to
 
         return wait
+
+
+def require_feed(taker: str, feed: object, towers: int | None = None) -> None:
+    if not isinstance(feed, Feed):
+        raise UsageError(f"{taker} takes what service.feed(pipeline) gives, not {type(feed)}.")
+    if towers is not None and towers != feed._join.towers:
+        raise UsageError(
+            f"The feed has towers={feed._join.towers}, and {taker} got {towers} devices. "
+            f"Pass towers={towers} to service.feed."
+        )
 
 
 def rest_of_epoch(wait: Callable[[], object], steps: Iterator[Any], is_last: Callable[[Any], bool]) -> Iterator[Any]:

@@ -42,6 +42,12 @@ def local(workers: int | None = None, *, cache_dir: str | os.PathLike[str] | Non
     return LocalService(*start(None if workers is None else whole_number("workers", workers, 0), cache_dir))
 
 
+def usable_cpus() -> int:
+    from towerfeed_deploy.local import usable_cpus
+
+    return usable_cpus()
+
+
 def _stop_if_ours(stop: Callable[[], None], pid: int) -> None:
     if os.getpid() == pid:  # a forked copy must not end its parent's service
         stop()

@@ -67,6 +67,10 @@ class Membership:
             self._loop.call(self._fetcher.pump)
         return step
 
+    def take_if_ready(self) -> Assembly | None:
+        with self.handover.changing():  # or a failure could come in between, and be raised a step early
+            return self.take() if self.handover.ready and not self.handover.stopped else None
+
     def arrive(self) -> Callable[[], bool]:
         """Comes to the epoch barrier. Gives the test of whether it is open."""
         self._progress.barriers += 1

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import grpc
 
-from towerfeed import _status
+from towerfeed import _launchers, _status
 from towerfeed._arguments import INT64_MAX, positive_number, whole_number
 from towerfeed._feed import Feed
 from towerfeed._membership import Endpoint
@@ -71,14 +71,22 @@ class Service:
             job: The name under which ranks gather. Needed when `world_size` is above 1.
             seed: Decides the order and every random draw.
             epochs: Of the whole run, resumed or not. None never ends.
-            rank: From 0. Needed when `world_size` is above 1.
-            world_size: How many trainers read in step. One by default.
+            rank: From 0. By default from Ray Train's context, torchrun's variables or TF_CONFIG.
+            world_size: How many trainers read in step. By default from the same places, or else one.
             towers: Devices on each rank. Each gets the same number of rows.
             resume: A batch's `state`, or its JSON.
             join_timeout_s: How long to wait for the other ranks to join.
             timeout_s: How long to wait for any one batch, such as while another rank evaluates.
         """
         self._require_open()
+        launch = _launchers.find() if world_size != 1 and None in (rank, world_size) else None
+        if launch and world_size in (None, launch.world_size):
+            rank, world_size = launch.rank if rank is None else rank, launch.world_size
+            if world_size > 1 and not job:
+                raise UsageError(
+                    f"By {launch.source}, this is rank {rank} of {world_size}. Pass as job= a name that all the ranks "
+                    "share or, to read alone, pass world_size=1."
+                )
         join = Join(
             protocol_version=PROTOCOL_VERSION,
             job=_job_name(job),

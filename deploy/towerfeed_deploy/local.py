@@ -18,7 +18,7 @@ from towerfeed_deploy.scratch import remove_abandoned
 from towerfeed_deploy.trust import new_token
 from towerfeed_protos.channels import join_address
 from towerfeed_protos.errors import ServiceError
-from towerfeed_workers.cpus import usable_cpus
+from towerfeed_workers.cpus import usable_cpus as usable_cpus
 
 _DEFAULT_WORKERS_MAX = 8  # each loads its own TensorFlow
 _START_TIMEOUT_S = 360  # the child gives up first, and says why

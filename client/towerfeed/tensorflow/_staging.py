@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from towerfeed._assembly import Form
+from towerfeed._buffers import ALIGNMENT
 from towerfeed_protos.tensors import Array
 
 
@@ -95,7 +96,7 @@ def to_tensor(array: Array) -> Any:
     """Without a copy, if the array is aligned numbers."""
     if array.dtype == object:
         return tf.constant(array, tf.string)
-    if not array.size or array.ctypes.data % 64:
+    if not array.size or array.ctypes.data % ALIGNMENT:
         return tf.constant(array)
     if array.dtype.name == "bfloat16":  # NumPy does not export it
         return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)

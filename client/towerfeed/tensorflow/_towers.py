@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from towerfeed._arguments import whole_number
 from towerfeed._batch import Batch
-from towerfeed._feed import Feed, rest_of_epoch
+from towerfeed._feed import Feed, require_feed, rest_of_epoch
 from towerfeed._membership import Membership
 from towerfeed._state import State
 from towerfeed.tensorflow._feeder import EagerOps, Feeder, SessionOps
@@ -35,18 +35,12 @@ class Towers:
     """
 
     def __init__(self, feed: Feed, devices: Sequence[Any], *, capacity: int = 2) -> None:
-        if not isinstance(feed, Feed):
-            raise UsageError(f"Towers takes what service.feed(pipeline) gives, not {type(feed)}.")
         if tf.inside_function():
             raise UsageError("Make Towers outside tf.function, and call its dequeue() inside.")
-        if feed._reader:
-            raise UsageError("This feed already has Towers. Open another feed for these.")
         self._devices = _names(devices)
-        if len(self._devices) != feed._join.towers:
-            raise UsageError(
-                f"The feed has towers={feed._join.towers}, and Towers got {len(self._devices)} devices. "
-                f"Pass towers={len(self._devices)} to service.feed."
-            )
+        require_feed("Towers", feed, len(self._devices))
+        if feed._reader or feed._adaptor:
+            raise UsageError("This feed already has Towers, or another adaptor. Open another feed for these.")
         self._feed = feed
         with tf.name_scope("towerfeed"):
             self._tickets = Tickets(whole_number("capacity", capacity, 1, _CAPACITY_MAX))
@@ -89,9 +83,11 @@ class Towers:
             return next(self)  # left by a Ctrl-C that Python handled after all
         assert ops.areas
         state = text.numpy()
-        return [
+        batches = [
             self._batch(tensors, count, epoch, step, bool(last), json.loads(state)) for tensors in ops.areas.unstage()
         ]
+        self._feed._hand_over(batches[0])
+        return batches
 
     def epoch(self) -> Iterator[list[Batch]]:
         """Yields the rest of the current epoch, once every rank has called this."""

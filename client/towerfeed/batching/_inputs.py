@@ -1,0 +1,78 @@
+"""Builds the ops that give a v1 graph its batches."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from towerfeed._arguments import whole_number
+from towerfeed.batching._dataset import Preprocess, examples
+from towerfeed.batching._flags import FLAGS
+from towerfeed.batching._runner import FeedRunner
+from towerfeed.batching._services import Opener
+from towerfeed_protos.errors import UsageError
+from towerfeed_protos.structure import flatten
+
+Pair = tuple[list[Any], list[Any]]
+
+
+def inputs(dataset: Any, batch_size: int | None = None, num_preprocess_threads: int | None = None) -> Pair:
+    """For evaluation: `batch_inputs` in file order."""
+    return batch_inputs(dataset, batch_size, False, num_preprocess_threads)
+
+
+def distorted_inputs(dataset: Any, batch_size: int | None = None, num_preprocess_threads: int | None = None) -> Pair:
+    """For training: `batch_inputs`, shuffled."""
+    return batch_inputs(dataset, batch_size, True, num_preprocess_threads, FLAGS.num_readers)
+
+
+def batch_inputs(
+    dataset: Any,
+    batch_size: int | None,
+    train: bool,
+    num_preprocess_threads: int | None = None,
+    num_readers: int | None = 1,
+) -> Pair:
+    """`(net_inputs, net_outputs)`: an endless run of full batches, once the graph's queue runners are started.
+
+    Args:
+        dataset: Has `data_files`, `reader`, `parse_example_proto`, `augmentation` and `visualize`.
+        batch_size: Of this trainer. By default the flag's.
+        train: Is passed to `augmentation`, and shuffles the records.
+        num_preprocess_threads: Workers, if a local service has to be started. By default the flag's.
+        num_readers: At least 1. Every worker reads for itself.
+    """
+    whole_number("num_readers", FLAGS.num_readers if num_readers is None else num_readers, 1)
+    size = whole_number("batch_size", batch_size or FLAGS.batch_size, 1)
+    threads = FLAGS.num_preprocess_threads if num_preprocess_threads is None else num_preprocess_threads
+    capacity = FLAGS.num_batch_join * FLAGS.buffer_queue_capacity_multiply_factor
+    whole_number("num_batch_join times buffer_queue_capacity_multiply_factor", capacity, 1)
+    train = bool(train)
+    opener = Opener(examples(dataset, train), size, train, whole_number("num_preprocess_threads", threads, 0))
+    if tf.executing_eagerly() or tf.inside_function():
+        raise UsageError("These calls build a v1 graph with queue runners. In TF2, use towerfeed.batching.pipeline.")
+
+    count, dtypes, shapes = _signature(dataset, train, opener)
+    with tf.device("/CPU:0"), tf.name_scope("batch_processing"):
+        shapes = [[size, *shape] for shape in shapes]
+        queue = tf.queue.FIFOQueue(capacity, dtypes, shapes, name="buffer_queue")
+        placeholders = list(map(tf.compat.v1.placeholder, dtypes, shapes))
+        tf.compat.v1.train.add_queue_runner(FeedRunner(queue, placeholders, opener, train))
+        tensors = tf.nest.flatten(queue.dequeue())
+        fill = tf.cast(queue.size(), tf.float32) / capacity
+    with tf.device("/CPU:0"), tf.compat.v1.get_default_graph().name_scope(None):
+        tf.compat.v1.summary.scalar(f"queue/buffer_queue/fraction_of_{capacity}_full", fill)
+    dataset.visualize(tensors[:count], tensors[count:])
+    return tensors[:count], tensors[count:]
+
+
+def _signature(dataset: Any, train: bool, opener: Opener) -> tuple[int, list[Any], list[Any]]:
+    """How many tensors are inputs, and each one's dtype and shape in one example."""
+    with tf.Graph().as_default():
+        net_inputs, net_outputs = Preprocess(dataset, train)(tf.compat.v1.placeholder(tf.string, []))
+    tensors = [*net_inputs, *net_outputs]
+    if all(tensor.shape.rank and tensor.shape[1:].is_fully_defined() for tensor in tensors):
+        shapes = [tensor.shape[1:].as_list() for tensor in tensors]
+    else:  # as after a py_func, so only the first rows can tell
+        with opener.open(0, alone=True) as feed:
+            shapes = [spec.shape[1:] for spec in flatten(feed.element_spec)[1]]
+    return len(net_inputs), [tensor.dtype for tensor in tensors], shapes

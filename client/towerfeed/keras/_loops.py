@@ -1,0 +1,185 @@
+"""The loops round a model's own train and test functions.
+
+`Model.fit` is not used: it looks at batches and throws them away, keeps the first epoch's length for all, and does not
+run under MultiWorkerMirroredStrategy.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from towerfeed._arguments import whole_number
+from towerfeed._feed import Feed
+from towerfeed.keras._checkpoints import Checkpoints
+from towerfeed.keras._inputs import Inputs, Step
+from towerfeed_protos.errors import UsageError
+
+
+def fit(
+    model: Any,
+    feed: Feed,
+    *,
+    validation: Feed | None = None,
+    callbacks: Sequence[Any] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_steps: int | None = None,
+    verbose: int | str = "auto",
+) -> Any:
+    """Trains on every step that the feed has left, and gives the `History`.
+
+    Args:
+        model: Compiled, under its strategy's scope if it has one.
+        feed: Of `x`, `(x, y)` or `(x, y, sample_weight)`, with a tower for each replica. It sets the epochs.
+        validation: Is evaluated after each epoch.
+        callbacks: Keras's. In one, `feed.state` belongs to the weights of that moment.
+        checkpoint_dir: Gets the weights and the feed's state after each epoch. A run resumes from what it finds there.
+        checkpoint_steps: Also saves them after every this many steps.
+        verbose: As for `Model.fit`.
+    """
+    inputs = Inputs("fit", model, feed)
+    if checkpoint_steps is not None and whole_number("checkpoint_steps", checkpoint_steps, 1) and not checkpoint_dir:
+        raise UsageError("checkpoint_steps needs a checkpoint_dir.")
+    if validation is feed:
+        raise UsageError("validation needs a feed of its own, since every evaluation starts it again.")
+    validating = Inputs("fit", model, validation) if validation is not None else None
+    checkpoints = Checkpoints(checkpoint_dir, writes=feed._join.rank == 0) if checkpoint_dir else None
+    if stored := checkpoints and checkpoints.state():
+        feed.seek(stored)
+    steps = _peek(inputs.epoch(training=True))
+    if steps:
+        _build(model, steps[0])
+    if checkpoints and stored:
+        if not steps and not model.built:
+            raise UsageError("The run in checkpoint_dir is over. Build the model, so that its weights can be loaded.")
+        _build_optimizer(model)
+        checkpoints.load(model)
+
+    length = feed.steps_per_epoch
+    epochs = feed._join.epochs if feed._join.HasField("epochs") else None
+    listeners = _listeners(model, feed, callbacks, verbose, epochs=epochs or 1, steps=length)
+    model.stop_training = False
+    _make_function(model, "train")
+    logs: dict[str, Any] = {}
+    listeners.on_train_begin()
+    while steps:
+        first, epoch = steps[0].batch, steps[0].batch.epoch
+        model.reset_metrics()
+        listeners.on_epoch_begin(epoch)
+        for index, (batch, data) in enumerate(steps[1], first.step % length if length else 0):
+            listeners.on_train_batch_begin(index)
+            listeners.on_train_batch_end(index, model.train_function([data]))
+            if batch.last_in_epoch or model.stop_training:
+                break
+            if checkpoints and checkpoint_steps and not (batch.step + 1) % checkpoint_steps:
+                checkpoints.save(model, batch.state)
+        logs = _results(model)
+        if validation and validating:
+            logs.update(
+                {f"val_{name}": value for name, value in _test(model, validation, validating, listeners).items()}
+            )
+        listeners.on_epoch_end(epoch, logs)
+        if checkpoints:  # after the callbacks, which may have changed the learning rate
+            checkpoints.save(model, batch.state)
+        steps = None if model.stop_training else _peek(inputs.epoch(training=True))
+    if model.optimizer.built:
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    listeners.on_train_end(logs)
+    return model.history
+
+
+def evaluate(
+    model: Any, feed: Feed, *, callbacks: Sequence[Any] | None = None, verbose: int | str = "auto"
+) -> dict[str, Any]:
+    """The loss and the metrics over the feed's first epoch, with each example counted once. Call it as often as wanted.
+
+    Args:
+        model: As for `fit`.
+        feed: As for `fit`. It is started again for each call.
+        callbacks: Keras's.
+        verbose: As for `Model.evaluate`.
+    """
+    inputs = Inputs("evaluate", model, feed)
+    listeners = _listeners(model, feed, callbacks, verbose, epochs=1, steps=feed.steps_per_epoch, history=False)
+    with _metrics_kept(model):
+        return _test(model, feed, inputs, listeners)
+
+
+def _test(model: Any, feed: Feed, inputs: Inputs, listeners: Any) -> dict[str, Any]:
+    extent = feed._join.pipeline.extent
+    if extent.endless and not extent.epoch_records and not extent.epoch_examples:
+        raise UsageError("An evaluation must end, and this pipeline repeats for ever. Leave repeat() out, or take(n).")
+    if feed.state:
+        feed.seek(None)
+    model.stop_evaluating = False
+    _make_function(model, "test")
+    listeners.on_test_begin()
+    for index, step in enumerate(inputs.epoch(training=False)):
+        if not index:
+            _build(model, step)
+            model.reset_metrics()
+        listeners.on_test_batch_begin(index)
+        listeners.on_test_batch_end(index, model.test_function([step.data]))
+        if model.stop_evaluating:
+            break
+    logs: dict[str, Any] = _results(model)
+    listeners.on_test_end(logs)
+    return logs
+
+
+def _make_function(model: Any, kind: str) -> None:
+    """Keras's own fails to reduce its logs over several processes. They are the same on every replica already."""
+    strategy = model.distribute_strategy
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and not getattr(model, f"{kind}_function"):
+
+        def run(steps: Sequence[Any]) -> Any:
+            return strategy.experimental_local_results(strategy.run(getattr(model, f"{kind}_step"), args=(steps[0],)))[
+                0
+            ]
+
+        setattr(model, f"{kind}_function", run if model.run_eagerly else tf.function(run, reduce_retracing=True))
+    getattr(model, f"make_{kind}_function")()
+
+
+def _results(model: Any) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in model.get_metrics_result().items()}
+
+
+def _peek(steps: Iterator[Step]) -> tuple[Step, Iterator[Step]] | None:
+    first = next(steps, None)
+    return first and (first, itertools.chain([first], steps))
+
+
+def _build(model: Any, step: Step) -> None:
+    """Under a strategy, variables cannot wait for the first trace."""
+    strategy = model.distribute_strategy
+    with strategy.scope():
+        model._symbolic_build(data_batch=strategy.experimental_local_results(step.data)[0])
+
+
+def _build_optimizer(model: Any) -> None:
+    if not model.optimizer.built:
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+
+
+@contextlib.contextmanager
+def _metrics_kept(model: Any) -> Iterator[None]:
+    """Training and evaluation share the model's metrics, and a callback may evaluate in mid-epoch."""
+    local = model.distribute_strategy.experimental_local_results
+    kept = [(part, tf.identity(part)) for variable in model.metrics_variables for part in local(variable.value)]
+    yield
+    for part, value in kept:
+        part.assign(value)
+
+
+def _listeners(model: Any, feed: Feed, callbacks: Any, verbose: int | str, history: bool = True, **params: Any) -> Any:
+    verbose = 0 if feed._join.rank else verbose
+    return keras.callbacks.CallbackList(
+        list(callbacks or []), add_history=history, add_progbar=verbose != 0, model=model, verbose=verbose, **params
+    )
