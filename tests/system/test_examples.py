@@ -1,10 +1,17 @@
+import contextlib
+import json
 import re
+import runpy
 
-from tests import processes
+import numpy as np
+import pytest
+
+import towerfeed
+from tests import network, processes
 
 
-def output(*arguments):
-    with processes.python(*arguments) as run:
+def output(*arguments, **options):
+    with processes.python(*arguments, **options) as run:
         said = run.stdout.read()
         assert run.wait() == 0, said
     return said
@@ -22,3 +29,101 @@ def test_mnist_is_learnt(corpus):
     said = output("examples/train_mnist.py", corpus / "mnist")
     assert "All 800 examples arrived exactly once" in said
     assert float(re.search(r"Accuracy on 200 held-out digits: ([\d.]+)%", said)[1]) >= 80
+
+
+def test_keras_learns_a_folder_of_images(tf, tmp_path):
+    for part, count in (("train", 35), ("test", 9)):
+        for channel, name in enumerate(["red", "green", "blue"]):
+            for number in range(count):
+                image = np.random.default_rng(number).integers(100, size=(20 + number, 30, 3), dtype=np.uint8)
+                image[..., channel] += 150
+                tf.io.write_file(str(tmp_path / part / name / f"{number}.png"), tf.io.encode_png(image))
+    assert "Accuracy: 100.0%" in output("examples/keras_images.py", tmp_path, tmp_path / "checkpoints")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000016"]
+
+
+def test_a_tf1_program_learns_from_robot_episodes(corpus):
+    said = output(
+        "examples/robot_episodes.py", "--episodes", corpus / "robot-episodes", "--clip_frames=5", "--batch_size=8"
+    )
+    assert "Clips (8, 5, 64, 64, 3), actions (8, 7)." in said
+    first, last = map(float, re.search(r"from (\S+) to (\S+) in 40 steps", said).groups())
+    assert last < first
+
+
+def test_boxes_and_masks_follow_their_image(tf, capsys):
+    runpy.run_path(str(processes.ROOT / "examples/boxes_and_masks.py"), run_name="example")["main"]()
+    assert 70 < int(re.search(r"all 200 examples, of which (\d+)", capsys.readouterr().out)[1]) < 130
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory, in_process):
+    """97 rows, so that one of two ranks has only padding in the last step; and one process's weights."""
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    np.savetxt(path, np.random.default_rng(0).normal(size=(97, 4)), delimiter=",", header="a,b,c,target")
+    weights = np.zeros(3)
+    for batch in in_process.feed(towerfeed.read_lines(path, skip_header_lines=1).shuffle().batch(32), epochs=3):
+        rows = np.array([line.split(b",") for line in batch.data[batch.mask]], float)
+        weights -= 0.1 * 2 * (rows[:, :3] @ weights - rows[:, 3]) @ rows[:, :3] / len(rows)
+    return path, weights
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Both frameworks listen on every interface, so they get hosts that nothing else can reach."""
+    with (
+        network.hosts(2) as hosts,
+        processes.Serve(
+            tmp_path_factory.mktemp("home"), "--host", "0.0.0.0", "--workers", 1, prefix=hosts[0].prefix
+        ) as serve,
+    ):
+        yield hosts, {"TOWERFEED_ADDRESS": f"{hosts[0].address}:{serve.port}", "TOWERFEED_TOKEN": serve.token}
+
+
+def on_both_hosts(cluster, *arguments):
+    hosts, env = cluster
+    workers = [f"{host.address}:2222" for host in hosts]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for index, host in enumerate(hosts):
+            config = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}})
+            runs.append(
+                stack.enter_context(processes.python(*arguments, env={**env, "TF_CONFIG": config}, prefix=host.prefix))
+            )
+        return [run.stdout.read() for run in runs]
+
+
+def weights_in(said):
+    return json.loads(re.search(r"Weights: (.*)", said)[1])
+
+
+def test_two_multi_worker_processes_end_with_the_weights_of_one(cluster, table):
+    for said in on_both_hosts(cluster, "examples/multi_worker_loop.py", table[0]):
+        assert said.count("4 steps") == 3
+        np.testing.assert_allclose(weights_in(said), table[1], atol=1e-6)
+
+
+def test_so_do_two_keras_processes(cluster, table, tmp_path):
+    for said in on_both_hosts(cluster, "-m", "tests.system.keras_on_hosts", table[0], tmp_path):
+        np.testing.assert_allclose(weights_in(said), table[1], atol=1e-6)
+        rows = np.loadtxt(table[0], delimiter=",")
+        error = np.abs(rows[:, :3] @ table[1] - rows[:, 3]).mean()
+        assert float(re.search(r"Error: (.*)", said)[1]) == pytest.approx(error, abs=1e-5)
+
+
+def test_so_do_two_ddp_processes(cluster, table):
+    (host, _), env = cluster
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    said = output(
+        *launch, "examples/torch_ddp.py", table[0], env={**env, "GLOO_SOCKET_IFNAME": "lo"}, prefix=host.prefix
+    )
+    np.testing.assert_allclose(weights_in(said), table[1], atol=1e-6)

@@ -62,3 +62,23 @@ def test_more_workers_than_it_has_cpus_for(cluster):
     assert serve.returncode == 1
     assert "ServiceError: 3 workers of 1 CPUs were asked for" in said
     assert "add nodes" in said
+
+
+def test_ranks_come_from_ray_trains_context(cluster, in_process, numbers, tmp_path):
+    code = """
+import json, pathlib, sys, ray, ray.train, towerfeed
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+cluster, address, token, shards, folder = sys.argv[1:]
+def train():
+    pipeline = towerfeed.read_tfrecords(shards).map(int, numpy=True).batch(4)
+    with towerfeed.connect(address, token).feed(pipeline, job="ray-train") as feed:
+        pathlib.Path(folder, f"rank-{ray.train.get_context().get_world_rank()}").write_text(str(next(feed).data))
+ray.init(cluster)
+alone = next(towerfeed.connect(address, token).feed(towerfeed.read_tfrecords(shards).batch(4)))
+DataParallelTrainer(train, scaling_config=ray.train.ScalingConfig(num_workers=2)).fit()
+pathlib.Path(folder, "rank-driver").write_text(str(len(alone.data)))
+"""
+    arguments = [cluster["address"], in_process.address, in_process.token, numbers(17), tmp_path]
+    with processes.python("-c", code, *arguments, env=cluster["env"]) as driver:
+        driver.communicate(timeout=200)
+    assert [path.read_text() for path in sorted(tmp_path.glob("rank-*"))] == ["[0 1]", "[2 3]", "4"]
