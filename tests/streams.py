@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,16 @@ from towerfeed_protos.structure import flatten
 
 def ids(folder, **options):
     return towerfeed.read_tfrecords(folder, **options).map(int, numpy=True)
+
+
+HASH = b"hash_randomization=0"
+
+
+def hashes(folder):
+    def setting(_):
+        return f"hash_randomization={sys.flags.hash_randomization}"
+
+    return towerfeed.read_tfrecords(folder).map(setting, numpy=True).batch(4)
 
 
 def clips(record, random, pause_s=0):

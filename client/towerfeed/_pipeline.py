@@ -54,6 +54,8 @@ class Pipeline:
 
     def take(self, n: int) -> "Pipeline":
         """Keeps the first `n` of what comes before it: records, examples or, after `batch`, steps."""
+        if n == -1:
+            return self
         return self._note(self._copy("take"), "take", whole_number("n", n, 1, _TAKE_MAX) * (self._spec.batch_size or 1))
 
     def map(self, fn: Callable[..., Any], *, numpy: bool = False, **options: object) -> "Pipeline":
@@ -143,13 +145,20 @@ class Pipeline:
         return spec
 
 
+def frozen(pipeline: Pipeline) -> Pipeline:
+    """With its functions as they are now, whenever it is fed. No stage may follow."""
+    spec = pipeline_pb2.Pipeline(code=pack_code(pipeline._functions))
+    spec.MergeFrom(pipeline._spec)
+    return dataclasses.replace(pipeline, _spec=spec)
+
+
 def to_proto(pipeline: Pipeline) -> pipeline_pb2.Pipeline:
     """The pipeline with its functions as they are now."""
     if not isinstance(pipeline, Pipeline):
         raise UsageError(f"feed() takes a pipeline such as towerfeed.read_tfrecords gives, not {type(pipeline)}.")
     if not pipeline._spec.batch_size:
         raise UsageError("The pipeline has no batch size. End it with .batch(n).")
-    spec = pipeline_pb2.Pipeline(code=pack_code(pipeline._functions))
+    spec = pipeline_pb2.Pipeline(code=None if pipeline._spec.HasField("code") else pack_code(pipeline._functions))
     spec.MergeFrom(pipeline._spec)
     remedy = "Have the functions load large arrays from a file instead of capturing them."
     limits.check_bytes("The pipeline, with its code,", spec.ByteSize(), limits.PIPELINE_BYTES_MAX, remedy)

@@ -1,55 +1,72 @@
 """Finds the settings in a user's modules and flags, which a fresh import on a worker would reset."""
 
 import argparse
-import contextlib
 import dataclasses
 import enum
 import os
 import pickle
 import sys
 import types
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 _SCALARS = (type(None), int, float, complex, str, bytes, range, os.PathLike, enum.Enum, np.generic)
-_BYTES_MAX = 1 << 20  # larger values are data, which the import is left to load
-_ITEMS_MAX = 100_000
+_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType)
+_BYTES_MAX = 16 << 20  # larger values are data, which the import is left to load
+_ITEMS_MAX = 2_000_000
 
 
-def settings(module: types.ModuleType) -> dict[str, bytes]:
+class _TooLarge(Exception):
+    pass
+
+
+def settings(module: types.ModuleType, is_own: Callable[[type], bool]) -> dict[str, bytes]:
     """A pickle of each public global that is plain data. Private ones are often flags of lazily loaded state."""
     found = {}
     for name, value in list(vars(module).items()):
-        if not name.startswith("_") and _is_plain(value):
-            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError, RecursionError):
-                if len(pickled := pickle.dumps(value)) <= _BYTES_MAX:
-                    found[name] = pickled
+        try:
+            if not name.startswith("_") and not isinstance(value, _BY_NAME) and _is_plain(value, is_own):
+                if len(pickled := pickle.dumps(value)) > _BYTES_MAX:
+                    raise _TooLarge
+                found[name] = pickled
+        except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
+            continue
+        except _TooLarge:
+            warnings.warn(
+                f"{module.__name__}.{name} is too large to be sent, so workers get what an import of the module makes "
+                "of it. If that is right, start its name with an underscore; if not, pass it in a closure.",
+                stacklevel=1,
+            )
     return found
 
 
-def _is_plain(value: Any) -> bool:
-    todo = [value]
+def _is_plain(value: Any, is_own: Callable[[type], bool]) -> bool:
+    todo, seen = [value], set()
     for _ in range(_ITEMS_MAX):
         if not todo:
             return True
         item = todo.pop()
-        if type(item).__module__ in ("__main__", "__mp_main__"):
-            return False  # a worker could not import its class
+        if (item if isinstance(item, _BY_NAME) else type(item)).__module__ in ("__main__", "__mp_main__"):
+            return False  # a worker could not import it
+        if isinstance(item, _SCALARS + _BY_NAME) or id(item) in seen:
+            continue
+        seen.add(id(item))
         if isinstance(item, dict):
             todo += [*item, *item.values()]
         elif isinstance(item, list | tuple | set | frozenset):
             todo += item
-        elif isinstance(item, argparse.Namespace | types.SimpleNamespace):
-            todo += vars(item).values()
-        elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        elif dataclasses.is_dataclass(item):
             todo += [getattr(item, field.name, None) for field in dataclasses.fields(item)]
-        elif isinstance(item, np.ndarray):
-            if item.dtype.hasobject or item.nbytes > _BYTES_MAX:
-                return False
-        elif not isinstance(item, _SCALARS):
+        elif isinstance(item, argparse.Namespace | types.SimpleNamespace) or is_own(type(item)):
+            todo += vars(item).values()
+        elif not isinstance(item, np.ndarray) or item.dtype.hasobject:
             return False
-    return False
+        elif item.nbytes > _BYTES_MAX:
+            raise _TooLarge
+    raise _TooLarge
 
 
 def flag_values() -> dict[str, Any]:

@@ -165,8 +165,13 @@ def _read(path: Path, name: str) -> Iterator[SourceFile]:
         _imported[path] = spec, text
     file.text = text
     if module:
-        file.settings.update(settings(module))
+        file.settings.update(settings(module, _is_own))
     yield file
+
+
+def _is_own(kind: type) -> bool:
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return path is not None and not _installed(path) and kind.__module__.partition(".")[0] not in _OWN_PACKAGES
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,6 +11,8 @@ from towerfeed_deploy.trust import new_token
 from towerfeed_protos.errors import ServiceError
 from towerfeed_workers.cpus import confine, usable_cpus
 
+# Or hash("cat"), and with it the order of a set, would depend on which worker ran a record.
+WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0"}
 # Workers that mostly wait, and tests, have reason to outnumber the CPUs; far more would only exhaust the memory.
 _WORKERS_PER_CPU_MAX = 8
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no row passes through it
@@ -35,6 +37,7 @@ def start_private(options: Options, scratch: Path) -> int:
         del os.environ[name]  # they are meant for the user's own cluster
     os.environ.update(
         TMPDIR=str(scratch),  # workers are killed, so AutoGraph never gets to remove its files
+        **WORKER_ENVIRONMENT,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: do not look for this host's outside address
         RAY_AUTH_MODE="token",
@@ -71,7 +74,7 @@ def join_existing(options: Options) -> int:
     import ray
 
     try:
-        ray.init(address=options.ray_address, logging_level=logging.ERROR)
+        ray.init(address=options.ray_address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, logging_level=logging.ERROR)
     except Exception as error:
         raise ServiceError(f"Cannot join the Ray cluster at {options.ray_address}: {error}") from None
     each, wanted = options.cpus_per_worker, options.workers or 1

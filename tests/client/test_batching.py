@@ -215,3 +215,31 @@ def test_the_flags_and_their_defaults(v1):
         "use_MIMO_inputs_pipeline": False,
     }
     assert {name: getattr(towerfeed.batching.FLAGS, name) for name in defaults} == defaults
+
+
+def test_each_call_has_its_own_shuffle_and_the_dataset_as_it_was_then(v1, numbers):
+    class Holding(type(dataset(v1, files_of(numbers(41))))):
+        """Keeps parts of the trainer's graph, as TF1 code does."""
+
+        def __init__(self):
+            self.offset, self.scale = 0, v1.constant(1000, v1.int64)
+            self.table = v1.lookup.StaticHashTable(v1.lookup.KeyValueTensorInitializer(["a"], [7]), 0)
+
+        def augmentation(self, train, net_inputs, net_outputs):
+            seven = v1.cast(self.table.lookup(v1.constant("a")), v1.int64)
+            return [net_outputs[0]], [net_outputs[0] * 0 + self.offset * self.scale + seven]
+
+        def visualize(self, net_inputs, net_outputs):
+            self.summary = v1.summary.histogram("ids", net_inputs[0])
+
+    data, pairs = Holding(), []
+    for data.offset in (1, 2):
+        pairs.append(towerfeed.batching.distorted_inputs(data, 8))
+    data.offset = 3
+    with running(v1) as session:
+        ((first,), (ones,)), ((second,), (twos,)) = session.run(pairs)
+    assert (set(ones), set(twos)) == ({1007}, {2007})
+    assert first.tolist() != second.tolist()
+    data.scale = v1.get_variable("scale", [], v1.int64, v1.zeros_initializer())
+    with pytest.raises(towerfeed.PipelineError, match="PartOfTheTrainersGraph"):
+        towerfeed.batching.inputs(data)

@@ -98,3 +98,30 @@ def test_mistakes_say_what_to_do(tf, run, in_process, numbers):
         towerfeed.keras.fit(run.classifier(), in_process.feed(pipeline.batch(6), towers=2))
     with pytest.raises(towerfeed.UsageError, match="repeats for ever"):
         towerfeed.keras.evaluate(run.classifier(), in_process.feed(pipeline.repeat().batch(6)))
+    with pytest.raises(towerfeed.UsageError, match="checkpoint_dir="):
+        backup = tf.keras.callbacks.BackupAndRestore("unused")
+        towerfeed.keras.fit(run.classifier(), in_process.feed(pipeline.batch(6)), callbacks=[backup])
+
+
+def test_evaluating_on_the_training_feed_leaves_its_place_alone(tf, run, in_process, numbers):
+    model, feed = run.classifier(), in_process.feed(run.examples(numbers(17)).batch(6), epochs=3)
+    towerfeed.keras.evaluate(model, feed, verbose=0)
+    assert towerfeed.keras.fit(model, feed, validation=feed, verbose=0).epoch == [0, 1, 2]
+    assert int(model.optimizer.iterations.numpy()) == 9
+    with pytest.warns(UserWarning, match="no step left"):
+        towerfeed.keras.fit(model, feed, verbose=0)
+
+
+def test_a_replica_with_no_row_does_not_spoil_a_loss_that_is_a_mean(tf, run, in_process, numbers):
+    class Penalty(tf.keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_mean(x**2))
+            return x
+
+    with tf.distribute.MirroredStrategy(DEVICES).scope():
+        model = run.classifier(Penalty())
+    feed = in_process.feed(run.examples(numbers(17)).batch(15), towers=3)
+    loss = towerfeed.keras.evaluate(model, feed, verbose=0)["loss"]
+    ((x, y),) = arrays(in_process, run.examples(numbers(17)).batch(17))
+    chosen = model(x).numpy()[np.arange(17), y]
+    assert loss == pytest.approx(-np.log(chosen).mean() + np.square(model.layers[0](x)).mean(), abs=1e-5)

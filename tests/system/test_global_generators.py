@@ -72,3 +72,7 @@ def test_a_draw_for_many_rows_at_once_is_warned_of(service, numbers, caplog):
     list(service.feed(towerfeed.read_tfrecords(numbers(17)).map_rows(noise, numpy=True).batch(4)))
     (warning,) = caplog.messages
     assert warning.startswith("map_rows(noise) draws from Python's or NumPy's global generator")
+
+
+def test_strings_hash_alike_on_every_worker(service, numbers):
+    assert set(streams.values(service.feed(streams.hashes(numbers(41)), _chunk_records=1))) == {streams.HASH}

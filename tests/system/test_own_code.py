@@ -1,5 +1,6 @@
 """Programs whose files, flags and settings the workers do not have."""
 
+import importlib
 import json
 import sys
 
@@ -81,3 +82,21 @@ def test_another_python_version_is_called_that(service, numbers, monkeypatch):
     monkeypatch.setattr(_service, "to_proto", from_another_python)
     with pytest.raises(towerfeed.PipelineError, match=r"another Python version, 3\.\d+, than the trainer's 3\.9"):
         next(service.feed(streams.ids(numbers(17)).batch(1)))
+
+
+def test_a_large_table_and_a_plain_object_travel_and_a_huge_one_is_warned_of(service, numbers, tmp_path, monkeypatch):
+    (tmp_path / "my_tables.py").write_text("""
+class Config:
+    def __init__(self):
+        self.scale, self.cast = 1, float
+WORDS, CONFIG, HUGE = {}, Config(), None
+def stage(record):
+    return CONFIG.cast(WORDS.get("word 5", -1) * CONFIG.scale)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("my_tables")
+    module.WORDS.update({f"word {number}": number for number in range(120_000)})
+    module.CONFIG.scale, module.HUGE = 9, bytes(20 << 20)
+    with pytest.warns(UserWarning, match=r"my_tables\.HUGE is too large"):
+        feed = service.feed(towerfeed.read_tfrecords(numbers(17)).map(module.stage, numpy=True).batch(17))
+    assert set(streams.values(feed)) == {45.0}

@@ -52,6 +52,7 @@ def test_serve_runs_on_it_and_gives_its_cpus_back(cluster, numbers, tmp_path):
             service = serve.connect()
             assert [worker.threads for worker in service.status().workers] == threads
             assert streams.values(service.feed(streams.ids(numbers(17)).batch(4))) == list(range(17))
+            assert set(streams.values(service.feed(streams.hashes(numbers(17))))) == {streams.HASH}
         assert serve.process.returncode == 0
 
 

@@ -91,3 +91,9 @@ def test_a_file_that_changes_under_a_job_is_an_error(service, tmp_path, read):
         (tmp_path / "next").replace(tmp_path / "text")
         with pytest.raises(towerfeed.DataError, match="changed while the job"):
             list(feed)
+
+
+def test_a_gzip_file_is_not_taken_for_fixed_length_records(in_process, tmp_path):
+    (tmp_path / "labels.gz").write_bytes(gzip.compress(b"0123"))
+    with pytest.raises(towerfeed.DataError, match="compressed=True"):
+        records(in_process, towerfeed.read_fixed_length(tmp_path, 1))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from towerfeed_protos.errors import DataError, printable
 from towerfeed_protos.v1.pipeline_pb2 import FixedLength
 from towerfeed_workers.index import ENTRY, Index, entries_of
 from towerfeed_workers.inflate import GZIP_MAGIC
@@ -24,6 +25,8 @@ class FixedLengthRecords:
 
     def scan(self, descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
         layout, size = self._layout, os.fstat(descriptor).st_size
+        if not layout.compressed and path.endswith(b".gz") and os.pread(descriptor, 2, 0) == GZIP_MAGIC:
+            raise DataError(f"{printable(path)} is a GZIP file. Pass compressed=True.")
         hop = layout.hop_bytes or layout.record_bytes
         body = size - layout.header_bytes - layout.footer_bytes
         count, at_once = max(0, (body - layout.record_bytes) // hop + 1), max(1, _BLOCK_BYTES // hop)
@@ -40,8 +43,6 @@ class FixedLengthRecords:
             damage = (
                 f"only {body % hop:,} of its {hop:,} bytes are there, so the shard is cut off or the sizes are wrong"
             )
-        if damage and os.pread(descriptor, 2, 0) == GZIP_MAGIC:
-            damage += ". It starts as GZIP does: pass compressed=True"
         return Index(np.concatenate(blocks), damage=damage, damage_offset=min(size, layout.header_bytes + count * hop))
 
     def still_has_checksum(self, descriptor: int, end: int, checksum: int) -> bool:

@@ -57,7 +57,8 @@ class Lines:
 def _refuse_what_would_be_misread(head: bytes, path: bytes) -> None:
     if b"\0" in head[:1024]:
         raise DataError(
-            f"{printable(path)} has zero bytes, so it is UTF-16 or not text. Save it as UTF-8, or leave it out."
+            f"{printable(path)} holds NUL bytes, so it is UTF-16 or not text. "
+            "Save it as UTF-8, plain or with GZIP, or leave it out."
         )
     if b"\n" not in head and b"\r" in head[:-1]:
         raise DataError(f"{printable(path)} ends its lines with CR alone. Save it with LF or CRLF.")

@@ -1,5 +1,7 @@
 """Builds the ops that give a v1 graph its batches."""
 
+import contextlib
+import copy
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +12,6 @@ from towerfeed.batching._flags import FLAGS
 from towerfeed.batching._runner import FeedRunner
 from towerfeed.batching._services import Opener
 from towerfeed_protos.errors import UsageError
-from towerfeed_protos.structure import flatten
 
 Pair = tuple[list[Any], list[Any]]
 
@@ -51,6 +52,11 @@ def batch_inputs(
     if tf.executing_eagerly() or tf.inside_function():
         raise UsageError("These calls build a v1 graph with queue runners. In TF2, use towerfeed.batching.pipeline.")
 
+    graph = tf.compat.v1.get_default_graph()
+    if graph._get_control_flow_context():
+        raise UsageError(
+            "A queue cannot be filled inside tf.cond or a loop. Make the inputs outside, and choose there."
+        )
     count, dtypes, shapes = _signature(dataset, train, opener)
     with tf.device("/CPU:0"), tf.name_scope("batch_processing"):
         shapes = [[size, *shape] for shape in shapes]
@@ -59,7 +65,7 @@ def batch_inputs(
         tf.compat.v1.train.add_queue_runner(FeedRunner(queue, placeholders, opener, train))
         tensors = tf.nest.flatten(queue.dequeue())
         fill = tf.cast(queue.size(), tf.float32) / capacity
-    with tf.device("/CPU:0"), tf.compat.v1.get_default_graph().name_scope(None):
+    with tf.device("/CPU:0"), graph.name_scope(None):
         tf.compat.v1.summary.scalar(f"queue/buffer_queue/fraction_of_{capacity}_full", fill)
     dataset.visualize(tensors[:count], tensors[count:])
     return tensors[:count], tensors[count:]
@@ -67,12 +73,13 @@ def batch_inputs(
 
 def _signature(dataset: Any, train: bool, opener: Opener) -> tuple[int, list[Any], list[Any]]:
     """How many tensors are inputs, and each one's dtype and shape in one example."""
-    with tf.Graph().as_default():
-        net_inputs, net_outputs = Preprocess(dataset, train)(tf.compat.v1.placeholder(tf.string, []))
-    tensors = [*net_inputs, *net_outputs]
-    if all(tensor.shape.rank and tensor.shape[1:].is_fully_defined() for tensor in tensors):
-        shapes = [tensor.shape[1:].as_list() for tensor in tensors]
-    else:  # as after a py_func, so only the first rows can tell
-        with opener.open(0, alone=True) as feed:
-            shapes = [spec.shape[1:] for spec in flatten(feed.element_spec)[1]]
-    return len(net_inputs), [tensor.dtype for tensor in tensors], shapes
+    # The workers explain a failure better, and shapes that are not static, as after a py_func, show only in the rows.
+    with contextlib.suppress(Exception), tf.Graph().as_default():
+        net_inputs, net_outputs = Preprocess(copy.copy(dataset), train)(tf.compat.v1.placeholder(tf.string, []))
+        tensors = [*net_inputs, *net_outputs]
+        if all(tensor.shape.rank and tensor.shape[1:].is_fully_defined() for tensor in tensors):
+            return len(net_inputs), [t.dtype for t in tensors], [t.shape[1:].as_list() for t in tensors]
+    with opener.open(0, alone=True) as feed:
+        net_inputs, net_outputs = feed.element_spec
+    specs = [*net_inputs, *net_outputs]
+    return len(net_inputs), [tf.as_dtype(spec.dtype) for spec in specs], [spec.shape[1:] for spec in specs]

@@ -23,6 +23,9 @@ class FeedRunner(tf.compat.v1.train.QueueRunner):  # type: ignore[misc]
     def __init__(self, queue: Any, inputs: Sequence[Any], opener: Opener, train: bool) -> None:
         super().__init__(queue, [queue.enqueue(inputs)])
         self._inputs, self._opener, self._train = inputs, opener, train
+        # Each call shuffles for itself, as when a program makes one for each tower.
+        runners = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS)
+        self._ordinal = sum(isinstance(runner, FeedRunner) and runner._train == train for runner in runners)
         self._sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def create_threads(self, sess: Any, coord: Any = None, daemon: bool = False, start: bool = False) -> list[Any]:
@@ -30,7 +33,8 @@ class FeedRunner(tf.compat.v1.train.QueueRunner):  # type: ignore[misc]
             return []
         self._sessions.add(sess)
         # A run that is restored from a checkpoint must not see the batches of its start again.
-        seed = ((sess.graph.seed or 0) + (_global_step(sess) if self._train else 0)) % (1 << 63)
+        step = _global_step(sess) if self._train else 0
+        seed = ((sess.graph.seed or 0) + step + (self._ordinal << 53)) % (1 << 63)
         run = _Run(self, sess, coord)
         threads = [
             threading.Thread(target=run.feed, args=(seed,), name="towerfeed-batching", daemon=daemon),
@@ -60,7 +64,7 @@ class _Run:
                     arrays = flatten(next(self._feed).data)[1]
                     self._session.run(runner.enqueue_ops[0], dict(zip(runner._inputs, arrays, strict=True)))
         except Exception as error:
-            if not self._stopping and not self._session._closed:
+            if not self._stopping and not self._session._closed and threading.main_thread().is_alive():
                 self._fail(error)
         finally:
             self._over.set()

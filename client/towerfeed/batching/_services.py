@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from towerfeed import _launchers
 from towerfeed._feed import Feed
 from towerfeed._local import LocalService, local, usable_cpus
-from towerfeed._pipeline import Pipeline
+from towerfeed._pipeline import Pipeline, frozen
 from towerfeed._service import connect
 
 _lock = threading.Lock()
@@ -23,7 +23,7 @@ class Opener:
     """Opens the feeds of one call, anew for each Session."""
 
     def __init__(self, examples: Pipeline, batch_size: int, train: bool, workers: int) -> None:
-        self._examples, self._batch_size, self._workers = examples.repeat(), batch_size, workers
+        self._examples, self._batch_size, self._workers = frozen(examples).repeat(), batch_size, workers
         self._launch = _launchers.tf_config() or _launchers.Launch(0, 1, "")
         self._job = f"{'train' if train else 'eval'}-{next(_calls[train])}"
         if self._launch.world_size > 1:  # the ranks share their cluster's addresses, and no other run has the same

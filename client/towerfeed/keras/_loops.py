@@ -7,6 +7,7 @@ run under MultiWorkerMirroredStrategy.
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ import tensorflow as tf
 from towerfeed._arguments import whole_number
 from towerfeed._feed import Feed
 from towerfeed.keras._checkpoints import Checkpoints
+from towerfeed.keras._functions import test_function, train_function
 from towerfeed.keras._inputs import Inputs, Step
 from towerfeed_protos.errors import UsageError
 
@@ -45,8 +47,8 @@ def fit(
     inputs = Inputs("fit", model, feed)
     if checkpoint_steps is not None and whole_number("checkpoint_steps", checkpoint_steps, 1) and not checkpoint_dir:
         raise UsageError("checkpoint_steps needs a checkpoint_dir.")
-    if validation is feed:
-        raise UsageError("validation needs a feed of its own, since every evaluation starts it again.")
+    if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks or ()):
+        raise UsageError("BackupAndRestore would restore the weights and not the feed. Pass checkpoint_dir= instead.")
     validating = Inputs("fit", model, validation) if validation is not None else None
     checkpoints = Checkpoints(checkpoint_dir, writes=feed._join.rank == 0) if checkpoint_dir else None
     if stored := checkpoints and checkpoints.state():
@@ -54,6 +56,8 @@ def fit(
     steps = _peek(inputs.epoch(training=True))
     if steps:
         _build(model, steps[0])
+    elif not stored:
+        warnings.warn("The feed has no step left, so nothing is trained. Open another, or seek(None).", stacklevel=2)
     if checkpoints and stored:
         if not steps and not model.built:
             raise UsageError("The run in checkpoint_dir is over. Build the model, so that its weights can be loaded.")
@@ -64,7 +68,7 @@ def fit(
     epochs = feed._join.epochs if feed._join.HasField("epochs") else None
     listeners = _listeners(model, feed, callbacks, verbose, epochs=epochs or 1, steps=length)
     model.stop_training = False
-    _make_function(model, "train")
+    train = train_function(model)
     logs: dict[str, Any] = {}
     listeners.on_train_begin()
     while steps:
@@ -73,7 +77,7 @@ def fit(
         listeners.on_epoch_begin(epoch)
         for index, (batch, data) in enumerate(steps[1], first.step % length if length else 0):
             listeners.on_train_batch_begin(index)
-            listeners.on_train_batch_end(index, model.train_function([data]))
+            listeners.on_train_batch_end(index, train([data]))
             if batch.last_in_epoch or model.stop_training:
                 break
             if checkpoints and checkpoint_steps and not (batch.step + 1) % checkpoint_steps:
@@ -100,7 +104,7 @@ def evaluate(
 
     Args:
         model: As for `fit`.
-        feed: As for `fit`. It is started again for each call.
+        feed: As for `fit`. It is read from its start, and left where it was.
         callbacks: Keras's.
         verbose: As for `Model.evaluate`.
     """
@@ -114,36 +118,23 @@ def _test(model: Any, feed: Feed, inputs: Inputs, listeners: Any) -> dict[str, A
     extent = feed._join.pipeline.extent
     if extent.endless and not extent.epoch_records and not extent.epoch_examples:
         raise UsageError("An evaluation must end, and this pipeline repeats for ever. Leave repeat() out, or take(n).")
-    if feed.state:
+    if before := feed.state:
         feed.seek(None)
     model.stop_evaluating = False
-    _make_function(model, "test")
+    test = test_function(model)
     listeners.on_test_begin()
     for index, step in enumerate(inputs.epoch(training=False)):
         if not index:
             _build(model, step)
             model.reset_metrics()
         listeners.on_test_batch_begin(index)
-        listeners.on_test_batch_end(index, model.test_function([step.data]))
+        listeners.on_test_batch_end(index, test([step.data]))
         if model.stop_evaluating:
             break
-    logs: dict[str, Any] = _results(model)
+    feed.seek(before)  # it may be the one that trains; if not, the next evaluation's first steps are made meanwhile
+    logs = _results(model)
     listeners.on_test_end(logs)
     return logs
-
-
-def _make_function(model: Any, kind: str) -> None:
-    """Keras's own fails to reduce its logs over several processes. They are the same on every replica already."""
-    strategy = model.distribute_strategy
-    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and not getattr(model, f"{kind}_function"):
-
-        def run(steps: Sequence[Any]) -> Any:
-            return strategy.experimental_local_results(strategy.run(getattr(model, f"{kind}_step"), args=(steps[0],)))[
-                0
-            ]
-
-        setattr(model, f"{kind}_function", run if model.run_eagerly else tf.function(run, reduce_retracing=True))
-    getattr(model, f"make_{kind}_function")()
 
 
 def _results(model: Any) -> dict[str, Any]:
