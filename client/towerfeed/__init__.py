@@ -9,7 +9,8 @@ from towerfeed._local import LocalService, local
 from towerfeed._pipeline import Pipeline
 from towerfeed._service import Service, connect
 from towerfeed._sources import read_files, read_fixed_length, read_lines, read_tfrecords
-from towerfeed._status import JobStatus, SkippedRecord, Status, WorkerStatus
+from towerfeed._stats import FeedStats
+from towerfeed._status import JobStatus, RankStatus, SkippedRecord, Status, WorkerStatus
 from towerfeed_protos.errors import (
     AuthError,
     CorruptRecord,
@@ -31,12 +32,14 @@ __all__ = [
     "DataError",
     "Error",
     "Feed",
+    "FeedStats",
     "JobStatus",
     "LimitError",
     "LocalService",
     "PeerError",
     "Pipeline",
     "PipelineError",
+    "RankStatus",
     "Service",
     "ServiceError",
     "SkippedRecord",

@@ -59,6 +59,7 @@ class Assembly:
         shares = form.shares
         bounds = shares.bounds(manifest.count, form.rank)
         self._real = [stop - start for start, stop in itertools.pairwise(bounds)]  # rows of each tower
+        self.examples = bounds[-1] - bounds[0]
         # A rank with no real row still receives one, to pad with.
         self._bounds = [bound - bounds[0] for bound in bounds] if self._real[0] else [0, 1]
         self._firsts = list(itertools.accumulate(manifest.counts, initial=0))

@@ -10,6 +10,8 @@ from towerfeed import _state
 from towerfeed._assembly import Form
 from towerfeed._batch import Batch
 from towerfeed._membership import Endpoint, Membership
+from towerfeed._meter import Cause, Meter
+from towerfeed._stats import FeedStats, from_meter
 from towerfeed_protos.errors import Error, UsageError
 from towerfeed_protos.v1.coordinator_pb2 import Join
 
@@ -34,6 +36,7 @@ class Feed:
         self._endpoint, self._join, self._timeout_s = endpoint, join, timeout_s
         self._reader: weakref.ref[Reader] | None = None
         self._closed = False
+        self._meter = Meter()
         self._state: dict[str, Any] | None = None
         self._adaptor: Any = None  # that has taken the feed over, and is to live as long as it does
         self._open(self._join_at(resume))
@@ -85,6 +88,11 @@ class Feed:
         handover.wait(lambda: handover.plan is not None, "the shards to be indexed")
         return handover.plan.steps_per_epoch if handover.plan and handover.plan.HasField("steps_per_epoch") else None
 
+    def stats(self) -> FeedStats:
+        """What this rank has taken so far, and how long it has waited for what."""
+        handover = self._membership.handover
+        return from_meter(self._meter, step=self._state["step"] if self._state else 0, queued_steps=len(handover.ready))
+
     def close(self) -> None:
         """Leaves the job. Other ranks can still take every step that this one took."""
         self._close("")
@@ -125,7 +133,7 @@ class Feed:
     def _open(self, join: Join) -> None:
         fingerprint = _state.fingerprint_fields(join.fingerprint)
         self._state = _state.to_dict(fingerprint, join.position) if join.HasField("fingerprint") else None
-        self._membership = Membership(self._endpoint, join, self._timeout_s)
+        self._membership = Membership(self._endpoint, join, self._timeout_s, self._meter)
         self._finalizer = weakref.finalize(self, self._membership.close)
 
     def _form(self) -> Form | None:
@@ -138,7 +146,8 @@ class Feed:
 
         def wait() -> None:
             try:
-                handover.wait(is_open, "every rank to call epoch()", peers=True)
+                with self._meter.waiting(Cause.RANKS):
+                    handover.wait(is_open, "every rank to call epoch()", peers=True)
             except Error:
                 return  # raised again in place of the step that it belongs to
 

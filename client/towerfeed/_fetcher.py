@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 
 from towerfeed._assembly import Assembly, Form
 from towerfeed._handover import Handover
+from towerfeed._meter import Cause
 from towerfeed._row_client import Request, RowClient
 from towerfeed_protos.channels import Credentials, join_address, split_address
 from towerfeed_protos.errors import Error, PipelineError, ServiceError, from_failure
-from towerfeed_protos.limits import MIB
+from towerfeed_protos.limits import LEAD_STEPS, MIB
 from towerfeed_protos.link import frame
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.structure import describe_difference
@@ -110,6 +111,7 @@ class Fetcher:
         for step in self._fetching:
             if step.unasked:
                 self._ask(step)
+        self._tell_meter()
 
     def answered(self, client: RowClient, request: Request, held: bool) -> None:
         self._failing.pop(client.worker, None)
@@ -131,6 +133,7 @@ class Fetcher:
             self._report_received(self._reported)
         if self.depth > depth:
             self.pump()
+        self._tell_meter()
 
     def broke(self, client: RowClient, error: Exception) -> None:
         worker, now = client.worker, time.monotonic()
@@ -152,6 +155,14 @@ class Fetcher:
             if now - first > _REPORT_UNREACHABLE_S:
                 self._report_unreachable(worker)
             self._retry_soon()
+
+    def _tell_meter(self) -> None:
+        handover = self._handover
+        if self._fetching:  # a piece that is not asked for was lost, and is being made again
+            cause = Cause.WORKERS if self._fetching[0].unasked and not self._failing else Cause.NETWORK
+        else:
+            cause = Cause.RANKS if self.position.step >= handover.slowest.received + LEAD_STEPS else Cause.WORKERS
+        handover.meter.note(cause, full=bool(self._manifests) and not self._fetching)
 
     def _ask(self, step: Assembly) -> None:
         manifest, plan = step.manifest, self._handover.plan

@@ -1,13 +1,14 @@
 """Where the background threads leave steps and news, and the trainer's thread waits for them."""
 
 import collections
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from towerfeed._assembly import Assembly, Form
+from towerfeed._meter import Meter
 from towerfeed_protos.errors import Error, PeerError, ServiceError
 from towerfeed_protos.limits import LEAD_STEPS
 from towerfeed_protos.v1.coordinator_pb2 import Plan, Progress
@@ -17,7 +18,8 @@ _WARN_EVERY_S = 120
 
 
 class Handover:
-    def __init__(self, first_step: int, timeout_s: float) -> None:
+    def __init__(self, first_step: int, timeout_s: float, meter: Meter) -> None:
+        self.meter = meter
         self.ready: collections.deque[Assembly] = collections.deque()
         self.taken = first_step  # the next step that the trainer gets
         self.gathered = False
@@ -30,7 +32,7 @@ class Handover:
         self._timeout_s = timeout_s
         self._changed = threading.Condition()
 
-    @contextmanager
+    @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
         with self._changed:
             yield
@@ -52,12 +54,16 @@ class Handover:
             if self._stop_step is None or step < self._stop_step:
                 self._stop_step, self._error = step, error
 
-    def take(self) -> Assembly | None:
+    def take(self, timed: bool) -> Assembly | None:
+        """Not `timed` on a thread that runs ahead of the trainer, whose wait is not the trainer's."""
         with self._changed:
-            if not self.wait(lambda: bool(self.ready) and not self.stopped, "the next step"):
-                return None
+            with self.meter.waiting() if timed and not self.ready else contextlib.nullcontext():
+                if not self.wait(lambda: bool(self.ready) and not self.stopped, "the next step"):
+                    return None
             self.taken += 1
-            return self.ready.popleft()
+            step = self.ready.popleft()
+            self.meter.count(step.examples, step.size_bytes)
+            return step
 
     def wait(self, condition: Callable[[], bool], what: str, peers: bool = False) -> bool:
         """False if the stream ends first. Raises if it fails first. `peers`: only other ranks can be holding it up."""

@@ -14,6 +14,7 @@ import grpc
 from towerfeed._assembly import Assembly
 from towerfeed._fetcher import Fetcher
 from towerfeed._handover import Handover
+from towerfeed._meter import Meter
 from towerfeed_protos.channels import Credentials, split_address
 from towerfeed_protos.errors import Error, ServiceError, UsageError, from_failure, from_rpc_error, printable
 from towerfeed_protos.loop_thread import LoopThread
@@ -24,6 +25,8 @@ _RECONNECT_PAUSE_S = 0.25
 _LINGER_AT_END_S = 10
 _LINGER_S = 1
 _GOODBYE_S = 1
+_MEASURE_EVERY_S = 1
+_PROGRESS, _CONSUMPTION = 0, -1  # beside the ids of workers
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,11 @@ class Endpoint:
 
 
 class Membership:
-    def __init__(self, endpoint: Endpoint, join: Join, timeout_s: float) -> None:
-        self.handover = Handover(join.position.step, timeout_s)
+    def __init__(self, endpoint: Endpoint, join: Join, timeout_s: float, meter: Meter) -> None:
+        self.handover = Handover(join.position.step, timeout_s, meter)
         self._endpoint, self._join = endpoint, join
         self._progress = Progress(received=join.position.step)
-        self._outgoing = _Outgoing(self._progress)
+        self._outgoing = _Outgoing(self._progress, self.handover)
         self._channel: grpc.Channel | None = None
         self._lock = threading.Lock()  # over `_outgoing`, `_channel` and `_closing`
         self._closing = threading.Event()
@@ -50,12 +53,12 @@ class Membership:
         self._loop.start()
         self._thread.start()
 
-    def take(self) -> Assembly | None:
+    def take(self, timed: bool = True) -> Assembly | None:
         """Leaves the job when the stream ends or fails, so that a program which just exits then is no lost rank."""
         if os.getpid() != self._pid:
             raise UsageError("A feed does not survive a fork. Open it in the process that reads it.")
         try:
-            step = self.handover.take()
+            step = self.handover.take(timed)
         except Error as error:
             self.close(f"{type(error).__name__}: {error}")
             raise
@@ -82,6 +85,7 @@ class Membership:
         if os.getpid() != self._pid or self._closing.is_set():
             return
         handover = self.handover
+        handover.meter.pause()
         handover.stop(None, UsageError("The feed is closed."))
         try:
             if self._join.world_size > 1:
@@ -111,7 +115,9 @@ class Membership:
 
         asyncio.get_running_loop().set_exception_handler(fail)
         try:
-            await asyncio.Event().wait()
+            while True:
+                await asyncio.sleep(_MEASURE_EVERY_S)
+                self._outgoing.measure()
         finally:
             self._fetcher.reset()
 
@@ -147,7 +153,7 @@ class Membership:
             if self._closing.is_set():
                 return False, _Broken()
             self._channel = channel = self._endpoint.credentials.channel(self._endpoint.address)
-            self._outgoing = outgoing = _Outgoing(self._progress)
+            self._outgoing = outgoing = _Outgoing(self._progress, self.handover)
             stream = CoordinatorStub(channel).Feed(
                 outgoing.messages(self._join), metadata=self._endpoint.credentials.metadata
             )
@@ -205,13 +211,16 @@ class _Broken(Exception):
 class _Outgoing:
     """The messages of one stream. Reports that have not left yet merge into one, which bounds the queue."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, handover: Handover) -> None:
+        self._progress, self._handover = progress, handover
         self._queue: queue.SimpleQueue[RankMessage | int | None] = queue.SimpleQueue()
-        self._queued: set[int] = set()  # 0 for progress, or an unreachable worker
+        self._queued: set[int] = set()  # kinds of report, and unreachable workers
 
     def report(self) -> None:
-        self.complain(0)
+        self.complain(_PROGRESS)
+
+    def measure(self) -> None:
+        self.complain(_CONSUMPTION)
 
     def complain(self, worker: int) -> None:
         if worker not in self._queued:
@@ -227,5 +236,12 @@ class _Outgoing:
         while (item := self._queue.get()) is not None:
             if isinstance(item, int):
                 self._queued.discard(item)
-                item = RankMessage(unreachable=item) if item else RankMessage(progress=self._progress)
+                item = self._message(item)
             yield item
+
+    def _message(self, kind: int) -> RankMessage:
+        if kind == _CONSUMPTION:
+            consumption = self._handover.meter.read()
+            consumption.step, consumption.queued_steps = self._handover.taken, len(self._handover.ready)
+            return RankMessage(consumption=consumption)
+        return RankMessage(progress=self._progress) if kind == _PROGRESS else RankMessage(unreachable=kind)

@@ -18,6 +18,21 @@ class WorkerStatus:
     queued_chunks: int
     chunks_done: int
     draining: bool
+    queue_bytes_max: int
+    idle_s: float
+    """In all, with no task: its queue was full, or no job wanted more."""
+    awaited_s: float
+    """In all, while a job's next step needed a chunk that it was making."""
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    step: int
+    """The next that its trainer takes."""
+    queued_steps: int
+    waits: dict[str, float]
+    """The parts of its recent time that it waited on "workers", on the "network" and on other "ranks"."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,15 @@ class JobStatus:
     skipped: tuple[SkippedRecord, ...]
     """The latest 1,000."""
     error: str | None
+    bottleneck: str
+    """One of "workers", "storage", "network", "rank" and "model", or empty while that is not known."""
+    verdict: str
+    ranks: tuple[RankStatus, ...]
+    examples_per_s: float
+    bytes_per_s: float
+    read_s: float
+    stage_s: dict[str, float]
+    """The workers' time in all, by stage."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +79,16 @@ class Status:
     jobs: tuple[JobStatus, ...]
     ended: tuple[JobStatus, ...]
     """The latest 64 attempts that are over, oldest first."""
+    workers_wanted: int
 
 
 def from_proto(status: coordinator_pb2.Status) -> Status:
-    return Status(tuple(map(_worker, status.workers)), tuple(map(_job, status.jobs)), tuple(map(_job, status.ended)))
+    return Status(
+        tuple(map(_worker, status.workers)),
+        tuple(map(_job, status.jobs)),
+        tuple(map(_job, status.ended)),
+        status.workers_wanted,
+    )
 
 
 def _worker(worker: coordinator_pb2.WorkerStatus) -> WorkerStatus:
@@ -72,7 +102,17 @@ def _worker(worker: coordinator_pb2.WorkerStatus) -> WorkerStatus:
         queued_chunks=worker.queued_chunks,
         chunks_done=worker.chunks_done,
         draining=worker.draining,
+        queue_bytes_max=worker.queue_bytes_max,
+        idle_s=worker.idle_s,
+        awaited_s=worker.awaited_s,
     )
+
+
+def _rank(rank: coordinator_pb2.RankStatus) -> RankStatus:
+    recent = rank.recent
+    waits = {"workers": recent.workers_s, "network": recent.network_s, "ranks": recent.ranks_s}
+    shares = {cause: seconds / (recent.seconds or 1) for cause, seconds in waits.items()}
+    return RankStatus(rank.rank, rank.total.step, rank.total.queued_steps, shares)
 
 
 def _job(job: coordinator_pb2.JobStatus) -> JobStatus:
@@ -88,4 +128,11 @@ def _job(job: coordinator_pb2.JobStatus) -> JobStatus:
         skipped_count=job.skipped_count,
         skipped=tuple(SkippedRecord(s.epoch, os.fsdecode(s.shard), s.record, s.reason) for s in job.skipped),
         error=job.error or None,
+        bottleneck=job.bottleneck,
+        verdict=job.verdict,
+        ranks=tuple(map(_rank, job.ranks)),
+        examples_per_s=job.examples_per_s,
+        bytes_per_s=job.bytes_per_s,
+        read_s=job.read_s,
+        stage_s=dict(sorted(job.stage_s.items())),
     )

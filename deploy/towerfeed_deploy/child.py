@@ -25,7 +25,7 @@ def main() -> None:
         dataclasses.replace(options, cache_dir=options.cache_dir or str(scratch.path / "cache")),
         orders["token"],
         scratch,
-        on_ready=lambda port, _: reply(port=port),
+        on_ready=lambda port, *_: reply(port=port),
         on_error=lambda error: reply(error=str(error)),
         # Not the end of a pipe, which the parent's forks would hold open.
         wanted=lambda: os.getppid() == orders["parent"],

@@ -1,11 +1,11 @@
 """Connects this process to Ray: a cluster that exists, or a private one that ends with the process."""
 
-import logging
 import os
 import time
 from pathlib import Path
+from typing import Any
 
-from towerfeed_deploy import janitor
+from towerfeed_deploy import janitor, logs
 from towerfeed_deploy.options import Options
 from towerfeed_deploy.trust import new_token
 from towerfeed_protos.errors import ServiceError
@@ -16,12 +16,14 @@ WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0"}
 # Workers that mostly wait, and tests, have reason to outnumber the CPUs; far more would only exhaust the memory.
 _WORKERS_PER_CPU_MAX = 8
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum: no row passes through it
+QUIET_SIGNALS = "RAY_DISABLE_FAILURE_SIGNAL_HANDLER"  # or SIGTERM prints a stack trace, as if it were a crash
+_ACCELERATORS = {"GPU", "TPU", "HPU", "NPU", "neuron_cores"}
 _FREE_CPUS_WAIT_S = 10  # a killed service's actors hold theirs for a moment
 
 
 def count_private_workers(options: Options) -> int:
     cpus = usable_cpus()
-    workers = options.workers or max(1, cpus // options.cpus_per_worker)
+    workers = options.workers or options.max_workers or max(1, cpus // options.cpus_per_worker)
     if workers * options.cpus_per_worker > cpus * _WORKERS_PER_CPU_MAX:
         raise ServiceError(
             f"{workers} workers of {options.cpus_per_worker} CPUs are too many for this machine's {cpus} CPUs. "
@@ -31,9 +33,9 @@ def count_private_workers(options: Options) -> int:
 
 
 def start_private(options: Options, scratch: Path) -> int:
-    """Starts Ray on loopback alone. Gives the number of workers."""
+    """Starts Ray on loopback alone. Gives the number of workers to start with."""
     workers = count_private_workers(options)
-    for name in [name for name in os.environ if name.startswith("RAY_")]:
+    for name in [name for name in os.environ if name.startswith("RAY_") and name != QUIET_SIGNALS]:
         del os.environ[name]  # they are meant for the user's own cluster
     os.environ.update(
         TMPDIR=str(scratch),  # workers are killed, so AutoGraph never gets to remove its files
@@ -42,7 +44,6 @@ def start_private(options: Options, scratch: Path) -> int:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: do not look for this host's outside address
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=new_token(),
-        RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",
         RAY_DISABLE_DOCKER_CPU_WARNING="1",
     )
     confine(options.cpus_per_worker)  # Ray's processes load NumPy before any actor could do this
@@ -60,33 +61,56 @@ def start_private(options: Options, scratch: Path) -> int:
         num_gpus=0,
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
-        logging_level=logging.ERROR,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
+        **_logging(options),
     )
     janitor.start(scratch)
-    return workers
+    return options.first_workers if options.max_workers else workers
 
 
 def join_existing(options: Options) -> int:
     """Gives the number of workers, once it is sure that Ray will not keep them waiting for ever."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
+    from ray._private.state import available_resources_per_node
 
     try:
-        ray.init(address=options.ray_address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, logging_level=logging.ERROR)
+        ray.init(address=options.ray_address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_logging(options))
     except Exception as error:
         raise ServiceError(f"Cannot join the Ray cluster at {options.ray_address}: {error}") from None
+    if options.max_workers:
+        return options.first_workers  # the cluster may grow too
     each, wanted = options.cpus_per_worker, options.workers or 1
-    room = sum(int(node["Resources"].get("CPU", 0)) // each for node in ray.nodes() if node["Alive"])
+    avoided = [] if options.use_gpu_hosts else accelerator_nodes()
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    usable = nodes.keys() - avoided
+    room = _places(nodes, usable, each)
     deadline = time.monotonic() + _FREE_CPUS_WAIT_S
-    while (free := min(room, int(ray.available_resources().get("CPU", 0)) // each)) < (options.workers or room):
+    while (free := _places(available_resources_per_node(), usable, each)) < (options.workers or room):
         if wanted > room or time.monotonic() > deadline:
             break
         time.sleep(0.2)
     if free < wanted:
         raise ServiceError(
             f"{wanted} workers of {each} CPUs were asked for, and the Ray cluster at {options.ray_address} has free "
-            f"CPUs for {free}. Lower --workers or --cpus-per-worker, or add nodes."
+            f"CPUs for {free}{' outside its GPU hosts, which --use-gpu-hosts would add' * bool(avoided)}. Lower "
+            "--workers or --cpus-per-worker, add nodes or, if the cluster scales by itself, pass --max-workers."
         )
     return options.workers or free
+
+
+def accelerator_nodes() -> list[str]:
+    import ray
+
+    return [node["NodeID"] for node in ray.nodes() if node["Alive"] and _ACCELERATORS & node["Resources"].keys()]
+
+
+def _places(resources: dict[str, dict[str, float]], nodes: set[str], cpus_each: int) -> int:
+    return sum(int(resources.get(node, {}).get("CPU", 0)) // cpus_each for node in nodes)
+
+
+def _logging(options: Options) -> dict[str, Any]:
+    logs.adopt_rays()
+    # What the workers print would not be JSON. It stays in Ray's own log files.
+    return {"configure_logging": False, "log_to_driver": not options.json_logs}

@@ -24,7 +24,7 @@ class InProcess:
         port: concurrent.futures.Future[int] = concurrent.futures.Future()
 
         async def coordinate() -> None:
-            server = Server(settings, credentials, replace_worker=lambda _: None)
+            server = Server(settings, credentials, pool=None)
             try:
                 port.set_result(await server.start(options.host, 0))
             except Exception as error:

@@ -1,4 +1,4 @@
-"""Keeps a number of worker actors alive."""
+"""Keeps a number of worker actors alive, spread over the nodes that may have them."""
 
 import itertools
 import logging
@@ -8,28 +8,38 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from towerfeed_deploy.cluster import accelerator_nodes
+from towerfeed_deploy.options import Options
 from towerfeed_protos.errors import ServiceError
 from towerfeed_workers.worker import WorkerSettings
 
 _log = logging.getLogger(__name__)
-_POLL_S = 0.25
+_POLL_S = 0.1
 _PAUSE_S_MAX = 5  # between actors that cannot start
 
 
 @dataclass
 class _Actor:
     handle: Any
-    running: Any  # the reference that is ready once the worker has ended
+    call: Any  # ready once Ray has placed the actor or, if it is `working`, once the worker has ended
+    working: bool = False
 
 
 class Pool:
     """Ray's own restarts would not cover an actor that is frozen, hung or cut off, so every end is treated alike."""
 
-    def __init__(self, cpus_per_worker: int) -> None:
+    def __init__(self, options: Options) -> None:
         self.starting = True  # until the first workers are up, one that fails is an error and not bad luck
-        self._cpus = cpus_per_worker
+        self.size: int | None = None
+        self._options = options
+        self._actors: dict[str, _Actor] = {}
         self._dismissed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._numbers = itertools.count()
+        self._pause_s = self._start_at = 0.0
+
+    def resize(self, size: int) -> None:
+        """Workers that are too many end when the coordinator dismisses them."""
+        self.size = size
 
     def replace(self, name: str) -> None:
         self._dismissed.put(name)
@@ -39,32 +49,60 @@ class Pool:
 
         from towerfeed_workers.actor import TowerfeedWorker
 
-        remote: Any = ray.remote(num_cpus=self._cpus, num_gpus=0, scheduling_strategy="SPREAD")(TowerfeedWorker)
-        actors: dict[str, _Actor] = {}
-        pause_s = start_at = 0.0
+        cpus = self._options.cpus_per_worker
+        remote: Any = ray.remote(num_cpus=cpus, num_gpus=0, scheduling_strategy="SPREAD")(TowerfeedWorker)
+        self.size = max(size, self.size or 0)
         while not stop.is_set():
-            while len(actors) < size and time.monotonic() >= start_at:
-                name, handle = f"worker-{next(self._numbers)}", remote.remote()
-                actors[name] = _Actor(handle, handle.run.remote(settings, name, self._cpus))
+            self._fit(remote, self.size)
             try:
                 name = self._dismissed.get(timeout=_POLL_S)
-                pause_s = 0.0  # it had reached the coordinator, so actors can start
-                if actor := actors.pop(name, None):
-                    ray.kill(actor.handle)
-                continue
             except queue.Empty:
-                running = [actor.running for actor in actors.values()]
-            ended = ray.wait(running, num_returns=len(running), timeout=0)[0] if running else []
-            for name in [name for name, actor in actors.items() if actor.running in ended]:
-                actor = actors.pop(name)
-                try:
-                    ray.get(actor.running)
-                except Exception as error:
-                    if self.starting:
-                        raise ServiceError(f"A worker could not start: {error}") from None
-                    _log.warning("%s ended: %s", name, error)
-                    pause_s = min(2 * pause_s + _POLL_S, _PAUSE_S_MAX)
-                    start_at = time.monotonic() + pause_s
-                ray.kill(actor.handle)
-        for actor in actors.values():
+                calls = {actor.call: name for name, actor in self._actors.items()}
+                for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else ():
+                    self._advance(calls[call], settings)
+            else:
+                self._pause_s = 0.0  # it had reached the coordinator, so actors can start
+                self._kill(name)
+        for name in list(self._actors):
+            self._kill(name)
+
+    def _fit(self, remote: Any, size: int) -> None:
+        """An actor that Ray cannot place is left waiting, since that is what makes its autoscaler add a node."""
+        if len(self._actors) < size and time.monotonic() >= self._start_at:
+            avoided = self._avoided_nodes()
+            selector = {"ray.io/node-id": f"!in({','.join(avoided)})"} if avoided else None
+            while len(self._actors) < size:
+                handle = remote.options(label_selector=selector).remote()
+                self._actors[f"worker-{next(self._numbers)}"] = _Actor(handle, handle.node.remote())
+        waiting = [name for name, actor in self._actors.items() if not actor.working]
+        for name in waiting[::-1][: max(0, len(self._actors) - size)]:
+            self._kill(name)
+
+    def _advance(self, name: str, settings: WorkerSettings) -> None:
+        import ray
+
+        actor = self._actors[name]
+        try:
+            node = ray.get(actor.call)
+        except Exception as error:
+            cause = getattr(error, "cause", error)
+            if self.starting and not isinstance(error, ray.exceptions.ActorUnschedulableError):
+                raise ServiceError(f"A worker could not start: {cause}") from None
+            _log.warning("%s ended: %s", name, cause)
+            self._pause_s = min(2 * self._pause_s + 0.25, _PAUSE_S_MAX)
+            self._start_at = time.monotonic() + self._pause_s
+        else:
+            # A GPU host that joined while the actor waited was not in its selector.
+            if not actor.working and node not in self._avoided_nodes():
+                actor.call, actor.working = actor.handle.run.remote(settings, name, self._options.cpus_per_worker), True
+                return
+        self._kill(name)
+
+    def _avoided_nodes(self) -> list[str]:
+        return accelerator_nodes() if self._options.ray_address and not self._options.use_gpu_hosts else []
+
+    def _kill(self, name: str) -> None:
+        import ray
+
+        if actor := self._actors.pop(name, None):
             ray.kill(actor.handle)

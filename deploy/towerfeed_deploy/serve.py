@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import logging
 import os
@@ -11,7 +12,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -19,24 +19,26 @@ from typing import NoReturn
 import grpc
 import psutil
 
-from towerfeed_deploy import cluster, janitor
+from towerfeed_deploy import cluster, janitor, logs
 from towerfeed_deploy.options import Options
 from towerfeed_deploy.pool import Pool
 from towerfeed_deploy.scratch import Scratch
 from towerfeed_deploy.trust import Identity, load_identity, stored_token
 from towerfeed_protos.channels import Credentials, is_wildcard, join_address
 from towerfeed_protos.errors import Error, ServiceError
+from towerfeed_protos.v1.coordinator_pb2 import Status
 from towerfeed_service.server import Server
 from towerfeed_workers.worker import WorkerSettings
 
+_log = logging.getLogger(__name__)
 _START_TIMEOUT_S = 300
+_STATUS_TIMEOUT_S = 10
 _WATCH_S = 0.1
 _POOL_STOP_S = 2
 
 
-def serve_in_foreground(options: Options, token_file: Path | None) -> NoReturn:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("towerfeed_service").setLevel(logging.INFO)
+def serve_in_foreground(options: Options, token_file: Path | None, log_level: str) -> NoReturn:
+    logs.configure(log_level, options.json_logs)
     # Taken out, so that Ray's processes do not inherit it.
     if token := os.environ.pop("TOWERFEED_TOKEN", "").strip():
         hint = "with the same TOWERFEED_TOKEN"
@@ -45,16 +47,21 @@ def serve_in_foreground(options: Options, token_file: Path | None) -> NoReturn:
         token = stored_token(token_file)
         hint = f'TOWERFEED_TOKEN="$(cat {shlex.quote(str(token_file))})"'
 
-    def announce(port: int, workers: int) -> None:
-        host = socket.gethostname() if is_wildcard(options.host) else options.host
-        tls = ""
-        if identity := load_identity(options.tls_cert, options.tls_key):
-            host, tls = identity.name, " TOWERFEED_TLS_CA=<the certificate or its issuer's>"
-        print(f"towerfeed is serving on {join_address(options.host, port)} with {workers} worker{'s' * (workers > 1)}.")
-        print(f"Trainers need TOWERFEED_ADDRESS={join_address(host, port)} {hint}{tls}", flush=True)
+    def announce(port: int, workers: int, identity: Identity | None) -> None:
+        host = identity.name if identity else socket.gethostname() if is_wildcard(options.host) else options.host
+        tls = " TOWERFEED_TLS_CA=<the certificate or its issuer's>" if identity else ""
+        size = (
+            f"{workers} to {options.max_workers} workers"
+            if options.max_workers
+            else f"{workers} worker" + "s" * (workers > 1)
+        )
+        say = _log.info if options.json_logs else functools.partial(print, flush=True)
+        say(f"towerfeed is serving on {join_address(options.host, port)} with {size}.")
+        say(f"Trainers need TOWERFEED_ADDRESS={join_address(host, port)} {hint}{tls}")
 
     def complain(error: Error) -> None:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        say = _log.error if options.json_logs else functools.partial(print, file=sys.stderr)
+        say(f"{type(error).__name__}: {error}")
 
     serve(options, token, Scratch(), announce, complain)
 
@@ -63,14 +70,14 @@ def serve(
     options: Options,
     token: str,
     scratch: Scratch,
-    on_ready: Callable[[int, int], None],
+    on_ready: Callable[[int, int, Identity | None], None],
     on_error: Callable[[Error], None],
     wanted: Callable[[], bool] = lambda: True,
 ) -> NoReturn:
     """Serves until a signal comes or the service is no longer `wanted`, then ends the process."""
     # Ray forks to start its processes, and gRPC's fork handlers would hang those children before their exec.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # or SIGTERM prints a stack trace, as if it were a crash
+    os.environ[cluster.QUIET_SIGNALS] = "1"
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     status = 1
     try:
@@ -79,7 +86,7 @@ def serve(
     except Error as error:
         on_error(error)
     except Exception:
-        traceback.print_exc()
+        _log.exception("The service has failed.")
     finally:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
@@ -96,21 +103,22 @@ class _Service:
         self._options, self._scratch = options, scratch
         self._identity: Identity | None = load_identity(options.tls_cert, options.tls_key)
         self._credentials = self._identity.credentials(token) if self._identity else Credentials(token)
-        self._pool = Pool(options.cpus_per_worker)
-        self._size: int | None = None
+        self._pool = Pool(options)
         self._failure: BaseException | None = None
         self._stop = threading.Event()
 
-    async def run(self, on_ready: Callable[[int, int], None], wanted: Callable[[], bool]) -> None:
+    async def run(self, on_ready: Callable[[int, int, Identity | None], None], wanted: Callable[[], bool]) -> None:
         options, identity = self._options, self._identity
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
-        server = Server(options.settings(), self._credentials, self._pool.replace)
+        server = Server(options.settings(), self._credentials, self._pool)
         tls = (
             grpc.ssl_server_credentials([(identity.key.encode(), identity.certificate.encode())]) if identity else None
         )
         port = await server.start(options.host, options.port, tls)
+        if options.metrics_port is not None:
+            _serve_metrics(options.host, options.metrics_port, server)
         serving = asyncio.create_task(server.run())
         # Off the main thread, Ray leaves the signals to us, and a slow start does not hold up a stop.
         pool = threading.Thread(target=self._run_pool, args=(port,), name="towerfeed-pool", daemon=True)
@@ -122,14 +130,24 @@ class _Service:
                     serving.result()
                 if self._failure:
                     raise self._failure
-                if self._pool.starting and self._size and len(server.status().workers) >= self._size:
+                if not self._pool.starting or self._pool.size is None:
+                    continue
+                size, up = (
+                    options.first_workers if options.max_workers else self._pool.size,
+                    len(server.status().workers),
+                )
+                if up >= size:
                     self._pool.starting = False
-                    on_ready(port, self._size)
-                elif self._pool.starting and time.monotonic() > deadline:
-                    raise ServiceError(
-                        f"Only {len(server.status().workers)} workers were up after {_START_TIMEOUT_S} s. "
+                    on_ready(port, size, identity)
+                elif time.monotonic() > deadline:
+                    problem = (
+                        f"Only {up} of {size} workers are up. "
                         "Check that Ray has free CPUs, and that its nodes can reach this host."
                     )
+                    if not options.max_workers:
+                        raise ServiceError(problem)
+                    _log.warning("%s", problem)  # nodes may yet come
+                    deadline += _START_TIMEOUT_S
         finally:
             self._stop.set()
             serving.cancel()
@@ -143,9 +161,7 @@ class _Service:
             size = (
                 cluster.join_existing(options) if options.ray_address else cluster.start_private(options, self._scratch)
             )
-            settings = self._worker_settings(port)
-            self._size = size
-            self._pool.run(size, settings, self._stop)
+            self._pool.run(size, self._worker_settings(port), self._stop)
         except BaseException as error:
             self._failure = error
         if not options.ray_address:
@@ -171,8 +187,21 @@ class _Service:
             cache_dir=options.cache_dir,
             cache_bytes=options.cache_bytes,
             host=None if spread else options.host,
+            ports=options.ports,
+            network=options.worker_network,
             tls_pem=self._identity.pem if self._identity else None,
         )
+
+
+def _serve_metrics(host: str, port: int, server: Server) -> None:
+    from towerfeed_deploy.metrics import serve_metrics
+
+    loop = asyncio.get_running_loop()
+
+    async def status() -> Status:  # on the loop, which owns the core
+        return server.status()
+
+    serve_metrics(host, port, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(_STATUS_TIMEOUT_S))
 
 
 def _is_loopback(host: str) -> bool:

@@ -16,6 +16,7 @@ from towerfeed_service.catalog import Catalog, check_same_stream
 from towerfeed_service.gathering import Joiner
 from towerfeed_service.ledger import Ledger
 from towerfeed_service.outbox import Outbox
+from towerfeed_service.pace import Pace
 from towerfeed_service.ranks import Ranks
 from towerfeed_service.sizing import Sizing
 from towerfeed_service.work import Chunk, Errand
@@ -41,6 +42,7 @@ class Attempt:
         self.ranks = Ranks(joiners, outbox, addresses)
         self.catalog = Catalog(self.join.pipeline)
         self.sizing = Sizing(self.join.chunk_records)
+        self.pace = Pace()
         self.planned = False
         self.error: Error | None = None
         self.leases_lost = 0
@@ -64,6 +66,11 @@ class Attempt:
     @property
     def needs_workers(self) -> bool:
         return bool(self.ranks.present) and not self._stopped_by(self.ranks.slowest.received)
+
+    @property
+    def starved(self) -> bool:
+        """Whether the slowest rank's next step is not cut."""
+        return self.ledger.step <= self.ranks.slowest.received
 
     def plan(self, incarnation: int) -> None:
         """Starts the stream, once the catalog is complete."""
@@ -114,8 +121,7 @@ class Attempt:
         return retired
 
     def offer(self, workers: int) -> Offer | None:
-        starved = self.ledger.step <= self.ranks.slowest.received
-        return self.backlog.offer(starved, not self._stopped_by(self.ledger.step), workers)
+        return self.backlog.offer(self.starved, not self._stopped_by(self.ledger.step), workers)
 
     def leave(self, rank: int, leave: Leave) -> None:
         self.ranks.remove(rank)
@@ -166,6 +172,7 @@ class Attempt:
             skipped=self._skipped,
             error=to_failure(self.error).message if self.error else "",
         )
+        self.pace.describe(status)
         if self.planned:
             last = self.join.epochs - 1 if self.join.epochs else self.ledger.planned[0]
             status.enqueue_epoch = min(self.ledger.planned[0], last)

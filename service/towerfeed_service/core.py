@@ -10,8 +10,11 @@ from towerfeed_service.attempt import Attempt
 from towerfeed_service.gathering import Gatherings, Joiner
 from towerfeed_service.leases import Leases
 from towerfeed_service.outbox import Commands, Outbox
+from towerfeed_service.scaling import Scaling
 from towerfeed_service.settings import Settings
+from towerfeed_service.verdict import verdict
 from towerfeed_service.watchdog import Watchdog
+from towerfeed_service.workers import Worker
 
 TICK_S = 0.1  # `poll` is to be called at least this often
 _ENDED_KEPT = 64
@@ -27,11 +30,14 @@ class Coordinator:
         self._gatherings = Gatherings(self._outbox, settings.regather_timeout_s)
         self._leases = Leases(settings, self._outbox, incarnation)
         self._watchdog = Watchdog(settings, self._leases)
+        self._scaling = Scaling(settings, self._leases, self._outbox)
+        self._settings = settings
         self._attempts: dict[str, Attempt] = {}
         self._ended: OrderedDict[str, JobStatus] = OrderedDict()
         self._seats: dict[int, tuple[Attempt, int]] = {}  # connection: attempt and rank
+        self._awaited: set[Worker] = set()  # as of the last poll
         self._introduced: set[int] = set()  # connections whose first message has come
-        self._next_tick = 0.0
+        self._next_tick = self._polled = 0.0
 
     def from_rank(self, connection: int, message: RankMessage, now: float) -> None:
         body = message.WhichOneof("body")
@@ -50,6 +56,8 @@ class Coordinator:
                 self._outbox.commands.hang_up.append(connection)
         elif body == "progress":
             attempt.ranks.report(rank, message.progress)
+        elif body == "consumption":
+            attempt.pace.add_report(rank, message.consumption)
         elif body == "leave":
             attempt.leave(rank, message.leave)
         elif body == "unreachable" and message.unreachable in self._leases.workers and attempt in self._leases.accounts:
@@ -60,7 +68,7 @@ class Coordinator:
         if body == "hello" and connection not in self._introduced:
             self._introduced.add(connection)
             if message.hello.protocol_version == PROTOCOL_VERSION:
-                self._leases.add_worker(connection, message.hello)
+                self._leases.add_worker(connection, message.hello, now)
             else:
                 self._outbox.commands.hang_up.append(connection)
         elif worker and body == "result":
@@ -80,10 +88,16 @@ class Coordinator:
             attempt.fail(_lost(attempt, rank))
 
     def poll(self, now: float) -> Commands:
+        passed_s, self._polled = now - self._polled, now
+        for worker in self._awaited:
+            worker.awaited_s += passed_s
         if now >= self._next_tick:
             self._next_tick = now + TICK_S / 2
             self._gatherings.expire(now)
             self._watchdog.check(now)
+            for attempt in self._attempts.values():
+                attempt.pace.tick(now)
+            self._scaling.check(now)
         for attempt in list(self._attempts.values()):
             if attempt in self._leases.accounts:
                 for chunk in attempt.advance():
@@ -97,12 +111,18 @@ class Coordinator:
                 if len(self._ended) > _ENDED_KEPT:
                     self._ended.popitem(last=False)
         self._leases.grant_all(now)
+        self._awaited = self._leases.awaited()
         return self._outbox.take()
 
     def status(self) -> Status:
+        workers = self._leases.workers.values()
+        jobs = [attempt.status() for attempt in self._attempts.values()]
+        busy = sum(attempt.pace.recent().busy_workers for attempt in self._attempts.values())
+        for job, attempt in zip(jobs, self._attempts.values(), strict=True):
+            job.bottleneck, job.verdict = verdict(job, attempt.pace.recent(), len(workers), busy)
         return Status(
-            workers=[worker.status() for worker in self._leases.workers.values()],
-            jobs=[attempt.status() for attempt in self._attempts.values()] + self._gatherings.status(),
+            workers=[worker.status(self._polled, self._settings.queue_bytes_max) for worker in workers],
+            jobs=jobs + self._gatherings.status(),
             ended=self._ended.values(),
         )
 

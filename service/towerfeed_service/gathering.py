@@ -128,7 +128,10 @@ class Gatherings:
         for group in self._groups.values():
             join = next(iter(group.values())).join
             received = {rank: joiner.join.position.step for rank, joiner in group.items()}
-            statuses.append(JobStatus(name=join.job, phase="gathering", world_size=join.world_size, received=received))
+            status = JobStatus(name=join.job, phase="gathering", world_size=join.world_size, received=received)
+            missing = [rank for rank in range(join.world_size) if rank not in group]
+            status.verdict = f"The job waits for {name_ranks(missing) if missing else 'more ranks'} to join."
+            statuses.append(status)
         return statuses
 
     def _key(self, join: Join) -> tuple[object, ...]:

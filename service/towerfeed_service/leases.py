@@ -38,8 +38,8 @@ class Leases:
         self._settings, self._outbox, self._incarnation = settings, outbox, incarnation
         self._ids: Iterator[int] = itertools.count(1)
 
-    def add_worker(self, id: int, hello: Hello) -> None:
-        self.workers[id] = worker = Worker(id, hello)
+    def add_worker(self, id: int, hello: Hello, now: float) -> None:
+        self.workers[id] = worker = Worker(id, hello, progressed=now)
         self.addresses[id] = hello.address
         self._free[worker] = None
         self._outbox.worker(id).incarnation = self._incarnation
@@ -106,6 +106,11 @@ class Leases:
                     attempt.plan(self._incarnation)
         except Error as error:
             attempt.fail(error)
+
+    def awaited(self) -> set[Worker]:
+        """The workers that are making what some job's next step needs."""
+        heads = [a.ledger.pending[0] for a in self.accounts if a.planned and a.starved and a.ledger.pending]
+        return {self.workers[id] for chunk in heads for id in chunk.workers}
 
     def drain(self, worker: Worker, now: float) -> None:
         if worker.drain_deadline is None:
@@ -182,6 +187,7 @@ class Leases:
             attempt.sizing.measure(
                 chunk.records, result.seconds, chunk.rows, result.chunk.size_bytes, result.chunk.read_bytes
             )
+            attempt.pace.add_chunk(result)
             worker.chunks_done += 1
             worker.races_lost = 0
             for rival in (other for id in chunk.workers for other in self.workers[id].leases if other.work is chunk):
@@ -234,9 +240,9 @@ class Leases:
         lease = Lease(next(self._ids), attempt, work, now, work.strikes, expected_s, expected_bytes if records else 0)
         self.accounts[attempt].busy_s += expected_s
         work.workers.append(worker.id)
+        if not worker.leases:
+            worker.idle_s, worker.progressed = worker.idle_until(now), now
         worker.leases.append(lease)
-        if len(worker.leases) == 1:
-            worker.progressed = now
         self._send(worker)
 
     def _end(self, worker: Worker, lease: Lease, now: float) -> None:

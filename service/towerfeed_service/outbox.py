@@ -15,6 +15,7 @@ class Commands:
     to_workers: defaultdict[int, WorkerUpdate] = field(default_factory=lambda: defaultdict(WorkerUpdate))
     hang_up: list[int] = field(default_factory=list)  # after the updates are sent
     replace: list[str] = field(default_factory=list)  # names of workers for the pool to kill and start anew
+    pool_size: int | None = None  # applied before `replace`
 
 
 class Outbox:

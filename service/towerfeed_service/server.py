@@ -8,7 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -25,11 +25,19 @@ _SERVICE_NAME = "towerfeed.v1.Coordinator"
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
+class Pool(Protocol):
+    size: int | None
+
+    def resize(self, size: int) -> None: ...
+
+    def replace(self, name: str) -> None: ...
+
+
 class Server:
-    def __init__(self, settings: Settings, credentials: Credentials, replace_worker: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, credentials: Credentials, pool: Pool | None) -> None:
         self._settings = settings
         self._core = Coordinator(settings, secrets.randbits(64))
-        self._replace_worker = replace_worker
+        self._pool = pool
         self._grpc = grpc.aio.server(interceptors=[_TokenCheck(credentials)], options=SERVER_OPTIONS)
         self._ids = itertools.count(1)
         # The gate bounds what can wait for a rank, and its two leases what can wait for a worker. None hangs up.
@@ -79,7 +87,9 @@ class Server:
                 await asyncio.wait(self._handlers, timeout=1)
 
     def status(self) -> Status:
-        return self._core.status()
+        status = self._core.status()
+        status.workers_wanted = (self._pool.size or 0) if self._pool else len(status.workers)
+        return status
 
     async def Describe(self, request: object, context: _Context) -> Description:
         return Description(protocol_version=PROTOCOL_VERSION, rejoin_timeout_s=self._settings.rejoin_timeout_s)
@@ -135,8 +145,11 @@ class Server:
         for connection, update in updates + [(connection, None) for connection in commands.hang_up]:
             if stream := self._streams.get(connection):
                 stream.put_nowait(update)
-        for name in commands.replace:
-            self._replace_worker(name)
+        if self._pool:
+            if commands.pool_size is not None:
+                self._pool.resize(commands.pool_size)
+            for name in commands.replace:
+                self._pool.replace(name)
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

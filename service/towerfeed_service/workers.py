@@ -29,13 +29,15 @@ class Worker:
     id: int
     hello: Hello
     leases: list[Lease] = field(default_factory=list)
-    progressed: float = 0.0  # when its running task began, or last showed progress
+    progressed: float = 0.0  # when its running task began or last showed progress, or since when it has had none
     held: dict[Chunk, Attempt] = field(default_factory=dict)
     held_bytes: Counter[Attempt] = field(default_factory=Counter)
     loaded: dict[Attempt, bool] = field(default_factory=dict)  # false while it loads
     drain_deadline: float | None = None
     races_lost: int = 0  # in a row
     chunks_done: int = 0
+    idle_s: float = 0.0  # before `progressed`
+    awaited_s: float = 0.0
 
     @property
     def free(self) -> bool:
@@ -61,13 +63,19 @@ class Worker:
         chunk.holder = 0
         self.held_bytes[self.held.pop(chunk)] -= chunk.result.size_bytes
 
-    def status(self) -> WorkerStatus:
+    def idle_until(self, now: float) -> float:
+        return self.idle_s + (0.0 if self.leases else max(0.0, now - self.progressed))
+
+    def status(self, now: float, queue_bytes_max: int) -> WorkerStatus:
         return WorkerStatus(
             hello=self.hello,
             queued_bytes=self.held_bytes.total(),
             queued_chunks=len(self.held),
             chunks_done=self.chunks_done,
             draining=self.drain_deadline is not None,
+            queue_bytes_max=queue_bytes_max,
+            idle_s=self.idle_until(now),
+            awaited_s=self.awaited_s,
         )
 
     def __str__(self) -> str:

@@ -97,12 +97,14 @@ def weights_in(said):
     return json.loads(re.search(r"Weights: (.*)", said)[1])
 
 
+@pytest.mark.slow
 def test_two_multi_worker_processes_end_with_the_weights_of_one(cluster, table):
     for said in on_both_hosts(cluster, "examples/multi_worker_loop.py", table[0]):
         assert said.count("4 steps") == 3
         np.testing.assert_allclose(weights_in(said), table[1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_so_do_two_keras_processes(cluster, table, tmp_path):
     for said in on_both_hosts(cluster, "-m", "tests.system.keras_on_hosts", table[0], tmp_path):
         np.testing.assert_allclose(weights_in(said), table[1], atol=1e-6)
@@ -111,6 +113,7 @@ def test_so_do_two_keras_processes(cluster, table, tmp_path):
         assert float(re.search(r"Error: (.*)", said)[1]) == pytest.approx(error, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_so_do_two_ddp_processes(cluster, table):
     (host, _), env = cluster
     launch = [

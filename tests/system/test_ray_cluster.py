@@ -65,6 +65,7 @@ def test_more_workers_than_it_has_cpus_for(cluster):
     assert "add nodes" in said
 
 
+@pytest.mark.slow
 def test_ranks_come_from_ray_trains_context(cluster, in_process, numbers, tmp_path):
     code = """
 import json, pathlib, sys, ray, ray.train, towerfeed

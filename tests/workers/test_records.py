@@ -16,6 +16,7 @@ from tests import shards
 from towerfeed_protos.channels import Credentials
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
 from towerfeed_workers import inflate
+from towerfeed_workers.addresses import listen
 from towerfeed_workers.cache import Cache
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.queue import Queue
@@ -151,7 +152,7 @@ def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
         answers.append(Peers(credentials).ask(address, name))
         return answers[-1]
 
-    with contextlib.closing(RowServer("127.0.0.1", Queue(), here, credentials, None)) as server:
+    with contextlib.closing(RowServer(listen("127.0.0.1", range(1)), Queue(), here, credentials, None)) as server:
         listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
         shard = index_shard(Source(), listed, Store(here, ask, lambda: None), f"127.0.0.1:{server.port}")
         assert (

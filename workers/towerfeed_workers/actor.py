@@ -7,6 +7,7 @@ import sys
 
 import ray
 
+from towerfeed_workers.addresses import address_in
 from towerfeed_workers.cpus import confine
 from towerfeed_workers.worker import Worker, WorkerSettings
 
@@ -16,10 +17,14 @@ _MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOL
 
 
 class TowerfeedWorker:
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
     def run(self, settings: WorkerSettings, name: str, cpus: int) -> None:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         _keep_freed_memory()
-        settings = dataclasses.replace(settings, host=settings.host or ray.util.get_node_ip_address())
+        host = address_in(settings.network) if settings.network else settings.host or ray.util.get_node_ip_address()
+        settings = dataclasses.replace(settings, host=host)
         worker = Worker(settings, name, confine(cpus))
         signal.signal(signal.SIGTERM, lambda *_: worker.drain())
         worker.run()

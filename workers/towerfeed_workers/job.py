@@ -1,6 +1,7 @@
 """One job on one worker: turns a chunk's records into rows, and finds out which records are bad."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, L
 from towerfeed_protos.v1.pipeline_pb2 import Source
 from towerfeed_workers import generators, order
 from towerfeed_workers.mapped import MappedShards
+from towerfeed_workers.origins import origins_of
 from towerfeed_workers.program import Program
 from towerfeed_workers.queue import Held
 from towerfeed_workers.records import Oversized, Records
@@ -36,6 +38,7 @@ class Job:
     def __init__(self, load: LoadTask, store: Store, in_trainer: bool, warn: Callable[[str], None]) -> None:
         self._seed = load.seed
         self._shuffle = load.pipeline.HasField("shuffle")
+        self._origins = load.pipeline.origins
         self._skips_max = load.pipeline.source.skip_bad_records
         source = load.pipeline.source
         self._records = (
@@ -58,11 +61,14 @@ class Job:
             numbers = order.shuffled(numbers, self._passes.source_records, self._seed, turn)
         if task.blame:
             blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
-            return self._report(numbers, [], [blamed], 0)
+            return self._report(numbers, [], [blamed])
+        began = time.perf_counter()
         try:
             columns, corrupt, read_bytes = self._records.read(numbers)
         except Oversized:
             return ChunkResult(oversized=True), None
+        read_s = time.perf_counter() - began
+        self._program.seconds.clear()
         for column in columns:
             column.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
         records = Rows(self._layout, columns, np.arange(len(numbers)), numbers.astype(np.uint64))
@@ -80,7 +86,9 @@ class Job:
                 bad.append(outcome)
                 if not outcome.skippable or len(bad) > self._skips_max:
                     break
-        return self._report(numbers, groups, bad, read_bytes)
+        result, held = self._report(numbers, groups, bad)
+        result.MergeFrom(ChunkResult(read_bytes=read_bytes, read_s=read_s, stage_s=self._program.seconds))
+        return result, held
 
     def _outcomes(self, records: Rows, corrupt: Mapping[int, Error], draws: order.Draws) -> Iterator[Rows | _Bad]:
         """In the records' order, and no further than the caller asks."""
@@ -115,10 +123,8 @@ class Job:
             message += f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
         return _Bad(int(record.origins[0]), PipelineError(message), skippable=isinstance(error, RecordFailed))
 
-    def _report(
-        self, numbers: np.ndarray, groups: list[Rows], bad: list[_Bad], read_bytes: int
-    ) -> tuple[ChunkResult, Held | None]:
-        result = ChunkResult(read_bytes=read_bytes)
+    def _report(self, numbers: np.ndarray, groups: list[Rows], bad: list[_Bad]) -> tuple[ChunkResult, Held | None]:
+        result = ChunkResult()
         for one in bad:
             shard, record = self._records.locate(int(numbers[one.offset]))
             failure = to_failure(one.error)
@@ -131,6 +137,8 @@ class Job:
             result.counts.extend([0] * len(numbers))
             return result, None
         rows = concatenate(groups)
+        if self._origins:
+            rows = origins_of(rows, [self._records.locate(number) for number in numbers[rows.origins].tolist()])
         counts = np.bincount(rows.origins, minlength=len(numbers))
         if (counts != 1).any():
             result.counts.extend(counts.tolist())

@@ -1,5 +1,7 @@
 """Runs the stages that are plain Python."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,8 +25,8 @@ def arguments(element: Any) -> tuple[Any, ...]:
 class PythonElements:
     """Maps, filters and unbatches, an element at a time. Between these stages an element may be any object."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = calls
+    def __init__(self, calls: Sequence[Call], seconds: defaultdict[str, float]) -> None:
+        self._calls, self._labels, self._seconds = calls, [call.label for call in calls], seconds
 
     def prepare(self, layout: Layout) -> None:
         return None
@@ -54,6 +56,7 @@ class PythonElements:
                 for place, part in enumerate(_split(element)):
                     yield from self._run(index + 1, part, example_key(key, place), draws)
                 return
+            began = time.perf_counter()
             try:
                 if call.kind == Stage.RANDOM_MAP:
                     element = call.function(element, np.random.Generator(np.random.PCG64(draws.seed(call.number, key))))
@@ -63,6 +66,8 @@ class PythonElements:
                     return
             except (Exception, SystemExit) as error:
                 raise blame(call, error) from None
+            finally:
+                self._seconds[self._labels[index]] += time.perf_counter() - began
         yield element, key
 
 

@@ -1,5 +1,7 @@
 """Groups a pipeline's stages into segments, and runs records through them."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ class Program:
     def __init__(
         self, stages: Sequence[Stage], functions: Sequence[Any], records: Layout, warn: Callable[[str], None]
     ) -> None:
-        self._segments = _segments(stages, functions, warn)
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # by stage, for the caller to take
+        self._segments = _segments(stages, functions, warn, self.seconds)
         layout: Layout | None = records
         for segment in self._segments:
             layout = layout and segment.prepare(layout)
@@ -28,6 +31,21 @@ class Program:
             groups = [made for group in groups for made in segment(group, draws) if len(made)]
         if groups:
             require_dense(groups[0].layout, "batch()")
+        return groups
+
+
+class _Timed:
+    def __init__(self, segment: Segment, calls: Sequence[Call], seconds: defaultdict[str, float]) -> None:
+        self._segment, self._seconds = segment, seconds
+        self._name = " + ".join(call.label for call in calls)
+
+    def prepare(self, layout: Layout) -> Layout | None:
+        return self._segment.prepare(layout)
+
+    def __call__(self, rows: Rows, draws: Draws) -> list[Rows]:
+        began = time.perf_counter()
+        groups = self._segment(rows, draws)
+        self._seconds[self._name] += time.perf_counter() - began
         return groups
 
 
@@ -51,7 +69,9 @@ class _Watched:
         return groups
 
 
-def _segments(stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None]) -> list[Segment]:
+def _segments(
+    stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None], seconds: defaultdict[str, float]
+) -> list[Segment]:
     runs: list[tuple[str, list[Call]]] = []
     for number, (stage, function) in enumerate(zip(stages, functions, strict=True)):
         call = Call(number, stage.kind, stage.name, function)
@@ -71,12 +91,14 @@ def _segments(stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[
             runs.append((way, [call]))
     makers: dict[str, Callable[[list[Call]], Segment]] = {
         "unbatch": lambda calls: Unbatch(),
-        "python": PythonElements,
         "python rows": lambda calls: _Watched(PythonRows(calls[0]), calls, warn),
         "tensorflow": lambda calls: _tensorflow_stages().TensorFlowElements(calls, warn),
         "tensorflow rows": lambda calls: _Watched(_tensorflow_stages().TensorFlowRows(calls, warn), calls, warn),
     }
-    return [makers[way](calls) for way, calls in runs]
+    return [
+        PythonElements(calls, seconds) if way == "python" else _Timed(makers[way](calls), calls, seconds)
+        for way, calls in runs
+    ]
 
 
 def _tensorflow_stages() -> Any:

@@ -23,10 +23,11 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class RowServer:
-    def __init__(self, host: str, queue: Queue, cache: Cache, credentials: Credentials, tls: ssl.SSLContext | None):
+    def __init__(
+        self, listener: socket.socket, queue: Queue, cache: Cache, credentials: Credentials, tls: ssl.SSLContext | None
+    ) -> None:
         self._queue, self._cache, self._credentials, self._tls = queue, cache, credentials, tls
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=1024)
+        self._listener = listener
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._strangers: dict[asyncio.Task[None], None] = {}  # oldest first

@@ -67,6 +67,12 @@ class Call(NamedTuple):
     name: str
     function: Any
 
+    @property
+    def label(self) -> str:
+        """For timings: the function's name, or else what tells the stage from others."""
+        kind = Stage.Kind.Name(self.kind).lower()
+        return f"{kind} (stage {self.number + 1})" if self.name == "<lambda>" else self.name or kind
+
     def __str__(self) -> str:
         return f"{Stage.Kind.Name(self.kind).lower()}({self.name})"
 

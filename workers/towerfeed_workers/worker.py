@@ -15,6 +15,7 @@ from towerfeed_protos.channels import Credentials, is_wildcard, join_address, se
 from towerfeed_protos.errors import Error, ServiceError, from_rpc_error, to_failure
 from towerfeed_protos.v1.coordinator_pb2 import Hello, Task, TaskResult, WorkerMessage, WorkerUpdate
 from towerfeed_protos.v1.coordinator_pb2_grpc import CoordinatorStub
+from towerfeed_workers.addresses import listen
 from towerfeed_workers.cache import Cache
 from towerfeed_workers.job import Job
 from towerfeed_workers.listing import list_shards
@@ -37,6 +38,8 @@ class WorkerSettings:
     host: str | None  # that the row server listens on; None for the address of the actor's Ray node
     tls_pem: str | None = field(default=None, repr=False)  # the key and the certificate
     in_trainer: bool = False
+    ports: range = range(1)  # that the row server may take; 0 is any
+    network: str | None = None  # in which it picks the host's address
 
 
 class Worker:
@@ -48,7 +51,7 @@ class Worker:
         self._store = Store(cache, Peers(settings.credentials).ask, self._advance)
         tls = server_tls_context(settings.tls_pem) if settings.tls_pem else None
         assert settings.host
-        self._rows = RowServer(settings.host, self._queue, cache, settings.credentials, tls)
+        self._rows = RowServer(listen(settings.host, settings.ports), self._queue, cache, settings.credentials, tls)
         # With no host, a trainer uses the one by which it reached the coordinator.
         self._address = join_address("" if is_wildcard(settings.host) else settings.host, self._rows.port)
         self._channel = settings.credentials.channel(settings.coordinator)

@@ -111,7 +111,8 @@ class SessionOps:
 
 
 class Feeder:
-    def __init__(self, ops: EagerOps | SessionOps, membership: Membership) -> None:
+    def __init__(self, ops: EagerOps | SessionOps, membership: Membership, in_graph: Callable[[], bool]) -> None:
+        self._in_graph = in_graph
         self.error: BaseException | None = None
         self.enqueued = threading.Semaphore(0)  # Ctrl-C can interrupt a wait on this, but not on the queue
         self._ops, self._membership = ops, membership
@@ -134,7 +135,8 @@ class Feeder:
     def _run(self) -> None:
         kind, text = Ticket.END, ""
         try:
-            while not self._stopping and (step := self._membership.take()):
+            # Python cannot time a dequeue in a graph. The model can only be waiting there while nothing is staged.
+            while not self._stopping and (step := self._membership.take(self._in_graph() and not self._ops.size())):
                 self._feed(step)
                 del step  # or it would be held while the next one is waited for
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from types import TracebackType
@@ -68,8 +69,9 @@ class Towers:
         if not isinstance(ops, EagerOps) or not tf.executing_eagerly():
             raise UsageError("Inside a graph or a tf.function, call towers.dequeue() instead of iterating.")
         assert feeder
-        if self._finalizer.alive:
-            feeder.enqueued.acquire()
+        if self._finalizer.alive and not feeder.enqueued.acquire(blocking=False):
+            with self._feed._meter.waiting():
+                feeder.enqueued.acquire()
         if not self._finalizer.alive:
             raise UsageError("The feed is closed.")
         with tf.device("/CPU:0"):
@@ -169,11 +171,13 @@ class _Running:
         self.feeder: Feeder | None = None
         self._membership: Membership | None = None
         self._watch: InterruptWatch | None = None
+        self._in_graph = threading.Event()
 
     def start(self, membership: Membership) -> None:
-        self._membership, self.feeder = membership, Feeder(self.ops, membership)
+        self._membership, self.feeder = membership, Feeder(self.ops, membership, self._in_graph.is_set)
 
     def watch_for_interrupts(self) -> None:
+        self._in_graph.set()
         self._watch = self._watch or InterruptWatch(self._interrupt)
 
     def pause(self) -> None:

@@ -21,16 +21,42 @@ class Description(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., rejoin_timeout_s: _Optional[float] = ...) -> None: ...
 
 class RankMessage(_message.Message):
-    __slots__ = ("join", "progress", "leave", "unreachable")
+    __slots__ = ("join", "progress", "leave", "unreachable", "consumption")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    CONSUMPTION_FIELD_NUMBER: _ClassVar[int]
     join: Join
     progress: Progress
     leave: Leave
     unreachable: int
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., unreachable: _Optional[int] = ...) -> None: ...
+    consumption: Consumption
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., unreachable: _Optional[int] = ..., consumption: _Optional[_Union[Consumption, _Mapping]] = ...) -> None: ...
+
+class Consumption(_message.Message):
+    __slots__ = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s", "step", "queued_steps")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_S_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_S_FIELD_NUMBER: _ClassVar[int]
+    RANKS_S_FIELD_NUMBER: _ClassVar[int]
+    FULL_S_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    steps: int
+    examples: int
+    bytes: int
+    workers_s: float
+    network_s: float
+    ranks_s: float
+    full_s: float
+    step: int
+    queued_steps: int
+    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ..., examples: _Optional[int] = ..., bytes: _Optional[int] = ..., workers_s: _Optional[float] = ..., network_s: _Optional[float] = ..., ranks_s: _Optional[float] = ..., full_s: _Optional[float] = ..., step: _Optional[int] = ..., queued_steps: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("protocol_version", "job", "rank", "world_size", "towers", "seed", "epochs", "pipeline", "position", "fingerprint", "join_timeout_s", "seeks", "member", "roster", "chunk_records")
@@ -275,7 +301,14 @@ class ShardList(_message.Message):
     def __init__(self, shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
 
 class ChunkResult(_message.Message):
-    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes", "oversized")
+    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes", "oversized", "read_s", "stage_s")
+    class StageSEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +316,8 @@ class ChunkResult(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     READ_BYTES_FIELD_NUMBER: _ClassVar[int]
     OVERSIZED_FIELD_NUMBER: _ClassVar[int]
+    READ_S_FIELD_NUMBER: _ClassVar[int]
+    STAGE_S_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     spec: _rows_pb2.ElementSpec
@@ -290,7 +325,9 @@ class ChunkResult(_message.Message):
     size_bytes: int
     read_bytes: int
     oversized: bool
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., oversized: bool = ...) -> None: ...
+    read_s: float
+    stage_s: _containers.ScalarMap[str, float]
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., oversized: bool = ..., read_s: _Optional[float] = ..., stage_s: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("offset", "shard", "record", "failure", "skippable")
@@ -311,31 +348,39 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("workers", "jobs", "ended")
+    __slots__ = ("workers", "jobs", "ended", "workers_wanted")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_WANTED_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
     ended: _containers.RepeatedCompositeFieldContainer[JobStatus]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., ended: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+    workers_wanted: int
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., ended: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., workers_wanted: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("hello", "queued_bytes", "queued_chunks", "chunks_done", "draining")
+    __slots__ = ("hello", "queued_bytes", "queued_chunks", "chunks_done", "draining", "queue_bytes_max", "idle_s", "awaited_s")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_DONE_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_BYTES_MAX_FIELD_NUMBER: _ClassVar[int]
+    IDLE_S_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_S_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     queued_bytes: int
     queued_chunks: int
     chunks_done: int
     draining: bool
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., queued_bytes: _Optional[int] = ..., queued_chunks: _Optional[int] = ..., chunks_done: _Optional[int] = ..., draining: bool = ...) -> None: ...
+    queue_bytes_max: int
+    idle_s: float
+    awaited_s: float
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., queued_bytes: _Optional[int] = ..., queued_chunks: _Optional[int] = ..., chunks_done: _Optional[int] = ..., draining: bool = ..., queue_bytes_max: _Optional[int] = ..., idle_s: _Optional[float] = ..., awaited_s: _Optional[float] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("name", "attempt", "phase", "world_size", "received", "enqueue_epoch", "dequeue_epoch", "leases_lost", "skipped_count", "skipped", "error")
+    __slots__ = ("name", "attempt", "phase", "world_size", "received", "enqueue_epoch", "dequeue_epoch", "leases_lost", "skipped_count", "skipped", "error", "bottleneck", "verdict", "ranks", "examples_per_s", "bytes_per_s", "read_s", "stage_s")
     class ReceivedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +388,13 @@ class JobStatus(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class StageSEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +406,13 @@ class JobStatus(_message.Message):
     SKIPPED_COUNT_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    BOTTLENECK_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_S_FIELD_NUMBER: _ClassVar[int]
+    READ_S_FIELD_NUMBER: _ClassVar[int]
+    STAGE_S_FIELD_NUMBER: _ClassVar[int]
     name: str
     attempt: str
     phase: str
@@ -365,7 +424,24 @@ class JobStatus(_message.Message):
     skipped_count: int
     skipped: _containers.RepeatedCompositeFieldContainer[SkippedRecord]
     error: str
-    def __init__(self, name: _Optional[str] = ..., attempt: _Optional[str] = ..., phase: _Optional[str] = ..., world_size: _Optional[int] = ..., received: _Optional[_Mapping[int, int]] = ..., enqueue_epoch: _Optional[int] = ..., dequeue_epoch: _Optional[int] = ..., leases_lost: _Optional[int] = ..., skipped_count: _Optional[int] = ..., skipped: _Optional[_Iterable[_Union[SkippedRecord, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    bottleneck: str
+    verdict: str
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
+    examples_per_s: float
+    bytes_per_s: float
+    read_s: float
+    stage_s: _containers.ScalarMap[str, float]
+    def __init__(self, name: _Optional[str] = ..., attempt: _Optional[str] = ..., phase: _Optional[str] = ..., world_size: _Optional[int] = ..., received: _Optional[_Mapping[int, int]] = ..., enqueue_epoch: _Optional[int] = ..., dequeue_epoch: _Optional[int] = ..., leases_lost: _Optional[int] = ..., skipped_count: _Optional[int] = ..., skipped: _Optional[_Iterable[_Union[SkippedRecord, _Mapping]]] = ..., error: _Optional[str] = ..., bottleneck: _Optional[str] = ..., verdict: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., examples_per_s: _Optional[float] = ..., bytes_per_s: _Optional[float] = ..., read_s: _Optional[float] = ..., stage_s: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class RankStatus(_message.Message):
+    __slots__ = ("rank", "total", "recent")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    total: Consumption
+    recent: Consumption
+    def __init__(self, rank: _Optional[int] = ..., total: _Optional[_Union[Consumption, _Mapping]] = ..., recent: _Optional[_Union[Consumption, _Mapping]] = ...) -> None: ...
 
 class SkippedRecord(_message.Message):
     __slots__ = ("epoch", "shard", "record", "reason")

@@ -138,7 +138,7 @@ class Code(_message.Message):
     def __init__(self, functions: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[SourceFile, _Mapping]]] = ..., python_version: _Optional[str] = ..., flags: _Optional[_Mapping[str, bytes]] = ..., tensorflow_v1: bool = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code", "extent")
+    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code", "extent", "origins")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +146,7 @@ class Pipeline(_message.Message):
     DROP_REMAINDER_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     EXTENT_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
     source: Source
     shuffle: Shuffle
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -153,7 +154,8 @@ class Pipeline(_message.Message):
     drop_remainder: bool
     code: Code
     extent: Extent
-    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
+    origins: bool
+    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., origins: bool = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("path", "size_bytes", "records", "digest", "indexed_at")

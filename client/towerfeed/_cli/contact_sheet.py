@@ -1,0 +1,112 @@
+"""Draws a batch's rows as a grid of pictures with captions."""
+
+import io
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from towerfeed._cli.terminal import inert
+from towerfeed_protos.tensors import Array
+
+_SIDE = 128  # of each picture, in pixels
+_GAP, _LINE = 8, 14
+_SIDE_MIN = 8  # a smaller axis is no height or width
+_FRAMES_MAX = 4
+_PICTURES_MAX = 8  # of one row
+_CAPTIONS_MAX = 6
+_TEXT_WIDTH = 400  # of a cell with no picture
+_CHANNELS = (1, 3, 4)
+_NOT_FINITE = (255, 0, 255)
+
+
+def contact_sheet(columns: Mapping[str, Array]) -> Image.Image:
+    count = len(next(iter(columns.values())))
+    pictures: list[list[Image.Image]] = [[] for _ in range(count)]
+    captions = []
+    for path, column in columns.items():
+        bounds = value_range(column)
+        drawn = [_pictures(column[row, ...], bounds) for row in range(count)]
+        for shown, more in zip(pictures, drawn, strict=True):
+            shown += more[: _PICTURES_MAX - len(shown)]
+        if not any(drawn):
+            captions.append((re.sub(r"^data|['\]]", "", path).replace("[", ".").lstrip("."), column))
+    captions = sorted(captions, key=lambda caption: caption[1][0:1].size)[:_CAPTIONS_MAX]
+    most = max(map(len, pictures))
+    width, top = most * _SIDE or _TEXT_WIDTH, _SIDE if most else 0
+    height = top + _LINE * (len(captions) + 1)
+    across = max(1, min(count, round(math.sqrt(count * 1.5 * height / width))))
+    sheet = Image.new("RGB", (across * (width + _GAP) + _GAP, -(-count // across) * (height + _GAP) + _GAP), "white")
+    font = ImageFont.load_default(11)
+    for row in range(count):
+        cell = Image.new("RGB", (width, height), "whitesmoke")  # which cuts long captions off
+        for index, picture in enumerate(pictures[row]):
+            cell.paste(_fitted(picture), (index * _SIDE, 0))
+        lines = [f"row {row}", *(f"{name}: {_text(column[row, ...])}".removeprefix(": ") for name, column in captions)]
+        for number, line in enumerate(lines):
+            ImageDraw.Draw(cell).text((2, top + number * _LINE), line, "black" if number else "gray", font)
+        sheet.paste(cell, (_GAP + row % across * (width + _GAP), _GAP + row // across * (height + _GAP)))
+    return sheet
+
+
+def value_range(array: Array) -> tuple[float, float] | None:
+    """Of the finite values."""
+    if array.dtype.kind in "Oc":
+        return None
+    finite = array[np.isfinite(array)]
+    return (float(finite.min()), float(finite.max())) if finite.size else None
+
+
+def _pictures(value: Array, bounds: tuple[float, float] | None) -> list[Image.Image]:
+    """An encoded image, a plane, an image with its channels first or last, or some frames of a clip of those."""
+    if value.dtype == object:
+        return [picture for content in _some(value.reshape(-1)) if (picture := _decoded(content))]
+    shape = value.shape
+    if value.ndim < 2 or value.dtype.kind == "c":
+        return []
+    if value.ndim == 2:
+        return [_scaled(value[..., None], bounds)] if min(shape) >= _SIDE_MIN else []
+    if value.ndim == 3 and shape[2] in _CHANNELS and min(shape[:2]) >= _SIDE_MIN:
+        return [_scaled(value, bounds)]
+    if value.ndim == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SIDE_MIN:
+        return [_scaled(np.moveaxis(value, 0, -1), bounds)]
+    return [picture for frame in _some(value) for picture in _pictures(frame, bounds)]
+
+
+def _some(frames: Array) -> Array:
+    chosen: Array = frames[np.linspace(0, len(frames) - 1, min(len(frames), _FRAMES_MAX)).astype(int)]
+    return chosen
+
+
+def _decoded(content: bytes) -> Image.Image | None:
+    try:
+        return Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "GIF", "WEBP", "BMP"]).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+
+
+def _scaled(pixels: Array, bounds: tuple[float, float] | None) -> Image.Image:
+    """Colour bytes are shown as they are. All else is stretched over the batch's range, as masks and floats need."""
+    low, high = (0, 255) if pixels.dtype == np.uint8 and pixels.shape[2] > 1 else bounds or (0, 1)
+    values = np.broadcast_to(pixels[..., :3].astype(np.float64), (*pixels.shape[:2], 3))
+    shown = np.where(np.isfinite(values).all(2, keepdims=True), (values - low) * 255 / (high - low or 1), _NOT_FINITE)
+    return Image.fromarray(shown.round().astype(np.uint8))
+
+
+def _fitted(picture: Image.Image) -> Image.Image:
+    scale = _SIDE / max(picture.size)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    return picture.resize((width, height), Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+
+
+def _text(value: Array) -> str:
+    items = value.reshape(-1)[:40].tolist()
+    words = (
+        inert(item[:100].decode(errors="replace"))
+        if isinstance(item, bytes)
+        else format(item, ".3g" * isinstance(item, float))
+        for item in items
+    )
+    return ", ".join(words)

@@ -1,0 +1,120 @@
+"""`towerfeed explain`."""
+
+import collections
+import dataclasses
+import itertools
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from towerfeed import _state
+from towerfeed._batch import Batch
+from towerfeed._cli import target
+from towerfeed._cli.terminal import console, table
+from towerfeed._feed import Feed
+from towerfeed._pipeline import Pipeline
+from towerfeed._service import Service
+from towerfeed_protos.errors import StateError, UsageError
+from towerfeed_protos.shares import Shares
+from towerfeed_protos.v1 import pipeline_pb2
+from towerfeed_protos.v1.pipeline_pb2 import Position, Stage
+
+State = dict[str, Any] | None
+
+
+def explain(
+    pipeline: target.Target,
+    step: Annotated[int, typer.Option(min=0, help="The batch's `step`.")],
+    state: Annotated[Path | None, typer.Option(help="JSON of any state of the run; a near one is quickest.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the run, if there is no --state.")] = 0,
+    world_size: Annotated[int, typer.Option(min=1, help="Of the run, to say which rank had each row.")] = 1,
+    towers: Annotated[int, typer.Option(min=1, help="Of each rank.")] = 1,
+) -> None:
+    """Name the shard and record behind each row of a step, and the rows that hold a NaN or an infinity."""
+    known = _read(state) if state else None
+    seed = known["fingerprint"]["seed"] if known else seed
+    whole = target.load(pipeline)
+    with target.service() as service:
+        with _open(service, _order_only(whole), seed, known) as feed:
+            before = _walk_back(feed, known, step) if known and step < known["step"] else _walk_on(feed, step)
+        with _open(service, whole, seed, before) as feed:
+            batch = next(feed)
+    _show(batch, step, Shares(len(batch.mask), world_size, towers))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        fingerprint, position = _state.from_dict(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"The state file {path} cannot be read: {error.strerror}.") from None
+    return _state.to_dict(_state.fingerprint_fields(fingerprint), position)
+
+
+def _open(service: Service, pipeline: Pipeline, seed: int, state: State) -> Feed:
+    spec = pipeline_pb2.Pipeline(origins=True)
+    spec.MergeFrom(pipeline._spec)
+    traced = dataclasses.replace(pipeline, _spec=spec)
+    return service.feed(traced, job="explain", seed=seed, epochs=None, world_size=1, resume=state)
+
+
+def _order_only(pipeline: Pipeline) -> Pipeline:
+    """Without the stages that cannot change which record is where, so that the way to the step is quick."""
+    spec = pipeline_pb2.Pipeline()
+    spec.CopyFrom(pipeline._spec)
+    while (
+        spec.stages and spec.stages[-1].kind not in (Stage.FILTER, Stage.UNBATCH) and not spec.source.skip_bad_records
+    ):
+        del spec.stages[-1]
+    return dataclasses.replace(pipeline, _spec=spec, _functions=pipeline._functions[: len(spec.stages)])
+
+
+def _walk_on(feed: Feed, step: int) -> State:
+    for _ in range(step - (feed.state["step"] if feed.state else 0)):
+        next(feed)
+    return feed.state
+
+
+def _walk_back(feed: Feed, known: dict[str, Any], step: int) -> State:
+    """A stream runs only forwards, so each epoch is read from its start, the latest first."""
+    back, goal = known["step"] - step, known["cursors"]
+    for epoch in range(known["epoch"], -1, -1):
+        start = _state.to_dict(known["fingerprint"], Position(epoch=epoch))
+        if start["cursors"] == goal:
+            continue
+        feed.seek(start)
+        states = collections.deque([start], maxlen=back)
+        for batch in feed.epoch():
+            if batch.state["cursors"] == goal:
+                break
+            if batch.last_in_epoch:
+                raise StateError(_NOT_ON_THE_WAY)
+            states.append(batch.state)
+        if len(states) == back:
+            return states[0]
+        back, goal = back - len(states), start["cursors"]
+    raise StateError(_NOT_ON_THE_WAY)
+
+
+_NOT_ON_THE_WAY = (
+    "This pipeline's steps do not lead to the state: the run has had another batch size or other filters. "
+    "Pass a state from before the step."
+)
+
+
+def _show(batch: Batch, step: int, shares: Shares) -> None:
+    places = [
+        (rank, tower * shares.tower_rows + row)
+        for rank in range(shares.world_size)
+        for tower, (start, stop) in enumerate(itertools.pairwise(shares.bounds(batch.count, rank)))
+        for row in range(stop - start)
+    ]
+    shards, records, examples, faults = (batch.data[name] for name in ("shard", "record", "example", "not_finite"))
+    rows = (
+        [*place, os.fsdecode(shard), record, example, fault.decode()]
+        for place, shard, record, example, fault in zip(places, shards, records, examples, faults, strict=False)
+    )
+    out, bad = console(), sum(map(bool, faults[: batch.count]))
+    out.print(table(["rank>", "row>", "shard", "record>", "example>", "not finite"], rows))
+    out.print(f"Step {step} is in epoch {batch.epoch}. Of its {batch.count} examples, {bad} hold a NaN or an infinity.")

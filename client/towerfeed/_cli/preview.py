@@ -1,0 +1,42 @@
+"""`towerfeed preview`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from towerfeed._cli import target
+from towerfeed._cli.terminal import console, table
+from towerfeed_protos.errors import UsageError
+from towerfeed_protos.structure import flatten
+
+
+def preview(
+    pipeline: target.Target,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")] = Path("preview.png"),
+    seed: int = 0,
+    rows: Annotated[int, typer.Option(min=1, max=1024, help="How many of the batch's rows to show.")] = 64,
+) -> None:
+    """Write a contact sheet of the first batch: each row's pictures, with its other values below."""
+    from towerfeed._cli.contact_sheet import contact_sheet, value_range
+
+    loaded = target.load(pipeline)
+    with target.service() as service, service.feed(loaded, job="preview", seed=seed, world_size=1) as feed:
+        batch = next(feed)
+    structure, arrays = flatten(batch.data)
+    columns = {path: array[batch.mask] for path, array in zip(structure.paths("data"), arrays, strict=True)}
+    out = console()
+    facts = (
+        [path, "string" if a.dtype == object else a.dtype, a.shape, _range(value_range(a))]
+        for path, a in columns.items()
+    )
+    out.print(table(["array", "dtype", "shape", "values"], facts))
+    try:
+        contact_sheet({path: array[:rows] for path, array in columns.items()}).save(output, "PNG")
+    except OSError as error:
+        raise UsageError(f"{output} cannot be written: {error.strerror}. Choose another --output.") from None
+    out.print(f"Wrote {min(rows, batch.count)} of the batch's {batch.count} rows to {output}.")
+
+
+def _range(bounds: tuple[float, float] | None) -> str:
+    return f"{bounds[0]:.4g} to {bounds[1]:.4g}" if bounds else ""

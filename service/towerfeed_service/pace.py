@@ -1,0 +1,85 @@
+"""Keeps what a job's ranks and workers have measured, in all and lately."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from towerfeed_protos.v1.coordinator_pb2 import Consumption, JobStatus, TaskResult
+
+_SAMPLE_EVERY_S = 1
+_SAMPLES = 15
+_SUMS = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Totals at one moment or, as the difference of two, amounts over some seconds."""
+
+    seconds: float
+    busy_s: float
+    read_s: float
+    stage_s: Counter[str]
+    ranks: dict[int, Consumption]
+
+    def __sub__(self, earlier: "Sample") -> "Sample":
+        ranks = {}
+        for rank, now in self.ranks.items():
+            if (then := earlier.ranks.get(rank)) and now.seconds > then.seconds:
+                ranks[rank] = Consumption(**{name: getattr(now, name) - getattr(then, name) for name in _SUMS})
+        return Sample(
+            self.seconds - earlier.seconds,
+            self.busy_s - earlier.busy_s,
+            self.read_s - earlier.read_s,
+            self.stage_s - earlier.stage_s,
+            ranks,
+        )
+
+    @property
+    def busy_workers(self) -> float:
+        return self.busy_s / self.seconds if self.seconds else 0.0
+
+    @property
+    def workers_wait(self) -> float:
+        """The part of its time that every rank waited on workers. One that did not wait is setting the pace itself."""
+        return min((rank.workers_s / rank.seconds for rank in self.ranks.values()), default=0.0)
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._busy_s = self._read_s = 0.0
+        self._stage_s: Counter[str] = Counter()
+        self._ranks: dict[int, Consumption] = {}
+        self._samples: deque[Sample] = deque(maxlen=_SAMPLES + 1)
+
+    def add_chunk(self, result: TaskResult) -> None:
+        self._busy_s += result.seconds
+        self._read_s += result.chunk.read_s
+        self._stage_s.update(dict(result.chunk.stage_s))
+
+    def add_report(self, rank: int, report: Consumption) -> None:
+        known = self._ranks.get(rank)
+        if all(math.isfinite(getattr(report, name)) for name in _SUMS) and (
+            not known or all(getattr(report, name) >= getattr(known, name) for name in _SUMS)  # else it is a late one
+        ):
+            self._ranks[rank] = report
+
+    def tick(self, now: float) -> None:
+        if not self._samples or now - self._samples[-1].seconds >= _SAMPLE_EVERY_S:
+            if self._samples and not any(rank.seconds for rank in self._samples[-1].ranks.values()):
+                self._samples.clear()  # the job was still starting
+            self._samples.append(self.sample(now))
+
+    def sample(self, now: float) -> Sample:
+        return Sample(now, self._busy_s, self._read_s, self._stage_s.copy(), dict(self._ranks))
+
+    def recent(self) -> Sample:
+        return self._samples[-1] - self._samples[0] if self._samples else Sample(0.0, 0.0, 0.0, Counter(), {})
+
+    def describe(self, status: JobStatus) -> None:
+        status.read_s = self._read_s
+        status.stage_s.update(self._stage_s)
+        recent = self.recent().ranks
+        for rank in sorted(status.received):
+            status.ranks.add(rank=rank, total=self._ranks.get(rank), recent=recent.get(rank))
+        status.examples_per_s = sum(rank.examples / rank.seconds for rank in recent.values())
+        status.bytes_per_s = sum(rank.bytes / rank.seconds for rank in recent.values())

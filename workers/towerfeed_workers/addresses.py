@@ -1,0 +1,33 @@
+"""Picks the address and the port on which a worker serves its rows."""
+
+import errno
+import ipaddress
+import os
+import socket
+
+import psutil
+
+from towerfeed_protos.errors import ServiceError
+
+
+def address_in(network: str) -> str:
+    cards = [address for card in psutil.net_if_addrs().values() for address in card]
+    own = [card.address for card in cards if card.family in (socket.AF_INET, socket.AF_INET6)]
+    for address in own:
+        if ipaddress.ip_address(address) in ipaddress.ip_network(network, strict=False):
+            return address
+    raise ServiceError(f"{os.uname().nodename} has no address in --worker-network {network}, only {', '.join(own)}.")
+
+
+def listen(host: str, ports: range) -> socket.socket:
+    """On the first of `ports` that is free."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in ports:
+        try:
+            return socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=host == "::")
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise ServiceError(
+        f"Ports {ports[0]} to {ports[-1]} on {os.uname().nodename} are all taken. Give a wider --worker-ports."
+    )
