@@ -1,13 +1,21 @@
 PYTHON ?= python3
 VENV := .venv
 
-.PHONY: demo test lint benchmark stubs
+.PHONY: demo test test-slow lint benchmark stubs
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/towerfeed demo
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest -m 'not slow'
+
+# The chart's tests skip without the programs in .tools, which need micromamba.
+test-slow: $(VENV)/.installed $(if $(shell command -v micromamba),.tools/bin/helm)
+	$(VENV)/bin/pytest -m slow
+
+.tools/bin/helm:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge \
+		etcd kubernetes-client kubernetes-helm kubernetes-server
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,0 +1,23 @@
+# One image for the Ray head, the coordinator and the workers. From the repository's root:
+#   docker build --file deploy/Dockerfile --tag towerfeed:0.1.0 .
+# Trainers need the same minor version of Python.
+ARG PYTHON_VERSION=3.11
+FROM python:${PYTHON_VERSION}-slim-bookworm
+
+RUN useradd --create-home --uid 10001 towerfeed
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY client client
+COPY deploy/towerfeed_deploy deploy/towerfeed_deploy
+COPY protos protos
+COPY service service
+COPY workers workers
+# Into the system's Python: KubeRay starts Ray from a login shell, which would drop a virtual environment from PATH.
+# Ray's autoscaler needs the default extra.
+RUN pip install --no-cache-dir --constraint constraints.txt . "ray[default]==2.61.0"
+
+USER 10001
+WORKDIR /home/towerfeed
+ENV RAY_USAGE_STATS_ENABLED=0
+EXPOSE 7460 7470-7725
+CMD ["towerfeed", "serve", "--host", "0.0.0.0"]

@@ -1,0 +1,36 @@
+# Four trainers that read in step from the Helm release "towerfeed". Put in your own image and command.
+# The program calls towerfeed.connect().feed(pipeline, job=...), and RANK and WORLD_SIZE give it its place.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: trainers
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  # When one rank dies the others get an error, and all start again from the last saved state.
+  backoffLimit: 16
+  template:
+    metadata:
+      labels:
+        towerfeed-trainer: "true" # which the chart's NetworkPolicy lets in
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: trainer
+          image: my-trainer:1
+          command: [python, train.py]
+          env:
+            - name: TOWERFEED_ADDRESS
+              value: towerfeed:7460
+            - name: TOWERFEED_TOKEN
+              valueFrom:
+                secretKeyRef: {name: towerfeed, key: token}
+            - name: RANK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+            - name: WORLD_SIZE
+              value: "4"
+          resources:
+            limits:
+              nvidia.com/gpu: 1

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: towerfeed
+description: An input service for machine learning, on a RayCluster of the KubeRay operator.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.29.0-0" # for sidecar containers

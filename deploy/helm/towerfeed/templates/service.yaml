@@ -1,0 +1,15 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "towerfeed.name" . }}
+  labels:
+    {{- include "towerfeed.labels" . | nindent 4 }}
+    app.kubernetes.io/component: coordinator
+spec:
+  selector:
+    {{- include "towerfeed.selector" . | nindent 4 }}
+    app.kubernetes.io/component: coordinator
+  # By number, since a port's name is not looked up in sidecars by every version of Kubernetes.
+  ports:
+    - {name: grpc, port: {{ .Values.coordinator.port }}, targetPort: {{ .Values.coordinator.port }}}
+    - {name: metrics, port: {{ .Values.coordinator.metricsPort }}, targetPort: {{ .Values.coordinator.metricsPort }}}
