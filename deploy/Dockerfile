@@ -4,7 +4,11 @@
 ARG PYTHON_VERSION=3.11
 FROM python:${PYTHON_VERSION}-slim-bookworm
 
-RUN useradd --create-home --uid 10001 towerfeed
+# `ray up` copies files into the container, and its head sets the other nodes up over ssh. Debian keeps only the
+# current version of a package, so a pin would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends openssh-client rsync \
+    && rm -rf /var/lib/apt/lists/* && useradd --create-home --uid 10001 towerfeed
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY client client

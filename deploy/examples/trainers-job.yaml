@@ -8,8 +8,9 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # When one rank dies the others get an error, and all start again from the last saved state.
-  backoffLimit: 16
+  # When one rank dies the others get an error, so each restart costs four. Mount a volume for the checkpoints, and
+  # resume from the state in the last one.
+  backoffLimit: 100
   template:
     metadata:
       labels:

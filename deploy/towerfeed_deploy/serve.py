@@ -79,6 +79,8 @@ def serve(
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ[cluster.QUIET_SIGNALS] = "1"
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if options.json_logs:
+        os.environ["RAY_BACKEND_LOG_JSON"] = "1"  # Ray's C++ writes to standard error by itself
     status = 1
     try:
         asyncio.run(_Service(options, token, scratch.path).run(on_ready, wanted))
@@ -148,6 +150,7 @@ class _Service:
                         raise ServiceError(problem)
                     _log.warning("%s", problem)  # nodes may yet come
                     deadline += _START_TIMEOUT_S
+            _log.info("Shutting down. Trainers wait for a service at this address to take their jobs up.")
         finally:
             self._stop.set()
             serving.cancel()

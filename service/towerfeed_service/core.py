@@ -96,7 +96,7 @@ class Coordinator:
             self._gatherings.expire(now)
             self._watchdog.check(now)
             for attempt in self._attempts.values():
-                attempt.pace.tick(now)
+                attempt.pace.tick(now, sum(w.loaded.get(attempt, False) for w in self._leases.workers.values()))
             self._scaling.check(now)
         for attempt in list(self._attempts.values()):
             if attempt in self._leases.accounts:

@@ -130,7 +130,9 @@ class Leases:
 
     def remove_worker(self, worker: Worker, why: str, strikes: int) -> None:
         """Takes everything back from a worker. What it was running gets `strikes`."""
-        _log.log(logging.WARNING if strikes else logging.INFO, "Lost %s: %s.", worker, why)
+        _log.log(
+            logging.WARNING if strikes else logging.INFO, "%s %s: %s.", "Lost" if strikes else "Dismissed", worker, why
+        )
         del self.workers[worker.id], self.addresses[worker.id]
         self._free.pop(worker, None)
         self.stuck.pop(worker, None)

@@ -8,6 +8,7 @@ from towerfeed_protos.v1.coordinator_pb2 import Consumption, JobStatus, TaskResu
 
 _SAMPLE_EVERY_S = 1
 _SAMPLES = 15
+_SAME_POOL = 0.15
 _SUMS = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s")
 
 
@@ -48,6 +49,7 @@ class Pace:
     def __init__(self) -> None:
         self._busy_s = self._read_s = 0.0
         self._stage_s: Counter[str] = Counter()
+        self._workers = 0  # that had the job loaded when the samples began
         self._ranks: dict[int, Consumption] = {}
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES + 1)
 
@@ -63,7 +65,10 @@ class Pace:
         ):
             self._ranks[rank] = report
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, workers: int) -> None:
+        if abs(workers - self._workers) > _SAME_POOL * self._workers:
+            self._workers = workers
+            self._samples.clear()  # they say little about a pool of another size
         if not self._samples or now - self._samples[-1].seconds >= _SAMPLE_EVERY_S:
             if self._samples and not any(rank.seconds for rank in self._samples[-1].ranks.values()):
                 self._samples.clear()  # the job was still starting

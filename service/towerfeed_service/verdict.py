@@ -21,8 +21,8 @@ def verdict(job: JobStatus, recent: Sample, workers: int, busy_workers: float) -
         return "", "Workers are listing and indexing the shards."
     if recent.seconds < _MEASURED_S or len(recent.ranks) < len(job.ranks) or not recent.ranks:
         if any(rank.total.steps for rank in job.ranks):
-            return "", "The job has not run for long enough to tell."
-        return "", "No trainer has taken its first step: workers are loading the pipeline, or nobody has asked yet."
+            return "", "The job has not run for long enough, on a pool of this size, to tell."
+        return "", "No trainer has taken a step: workers are loading or making the first, or nobody has asked."
     ranks = recent.ranks
     held = {number: (rank.workers_s + rank.ranks_s) / rank.seconds for number, rank in ranks.items()}
     network = {number: rank.network_s / rank.seconds for number, rank in ranks.items()}

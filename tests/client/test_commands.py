@@ -119,7 +119,7 @@ pipeline = towerfeed.read_tfrecords("{numbers(17)}").take(3).map(draw, numpy=Tru
 """)
     assert "Wrote 3 of the batch's 3 rows to preview.png" in run("preview", "my_training:pipeline")
     areas = {colour: count for count, colour in Image.open(tmp_path / "preview.png").getcolors(1 << 20)}
-    assert [areas[colour] // 128**2 for colour in ((255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 0, 255))] == [
+    assert [areas[colour] // 127**2 for colour in ((255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 0, 255))] == [
         1,
         1,
         1,
@@ -170,3 +170,28 @@ def test_status_shows_a_job_and_its_json_is_the_services(numbers, monkeypatch):
         del snapshot["workers"][0]["idle_s"], snapshot["jobs"][0]["examples_per_s"], snapshot["jobs"][0]["bytes_per_s"]
     assert as_json == status
     assert (status["jobs"][0]["ranks"][0]["step"], np.sign(status["jobs"][0]["stage_s"]["int"])) == (1, 1)
+
+
+def test_explain_skips_whole_epochs_and_refuses_to_go_back_over_another_batch_size(
+    program, in_process, numbers, tmp_path
+):
+    program(f"pipeline = towerfeed.read_tfrecords('{numbers(17)}').batch(3)")
+    assert re.search(
+        r"part-002 +5 .*\n.* in epoch 999999999\.", run("explain", "my_training:pipeline", "--step", 6 * 10**9 - 1)
+    )
+    state = next(in_process.feed(streams.ids(numbers(17)).batch(9))).state
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    with pytest.raises(towerfeed.StateError, match="another batch size"):
+        run("explain", "my_training:pipeline", "--step", 0, "--state", "state.json")
+
+
+def test_preview_shows_one_nan_in_a_large_image(program, numbers, tmp_path):
+    program(f"""
+def draw(record):
+    image = np.zeros((1000, 1000), np.float32)
+    image[500, 500] = np.nan
+    return image
+pipeline = towerfeed.read_tfrecords("{numbers(17)}").map(draw, numpy=True).batch(1)
+""")
+    assert "1 not finite" in run("preview", "my_training:pipeline")
+    assert (255, 0, 255) in {colour for _, colour in Image.open(tmp_path / "preview.png").getcolors(1 << 20)}

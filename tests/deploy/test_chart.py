@@ -23,6 +23,7 @@ CHART = processes.ROOT / "deploy" / "helm" / "towerfeed"
 KUBERAY = processes.ROOT.parent / "shared" / "kuberay"
 EVERYTHING = [
     "--set=tls.secretName=certificate,dashboard.enabled=true,serviceMonitor.enabled=true",
+    "--set=workers.podSecurityContext.fsGroup=2000,workers.serviceAccountName=reader,image.tag=123",
     "--set=data.volume.persistentVolumeClaim.claimName=shards,workers.min=2,workers.perPod=2",
     '--set-json=coordinator.env=[{"name": "TOWERFEED_RECORD_TIMEOUT", "value": "900"}]',
 ]
@@ -132,16 +133,22 @@ def test_install_and_upgrade_are_accepted_and_keep_the_token(kube):
     kube("kubectl", "create", "namespace", "strict")
     kube("kubectl", "label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
     secrets = []
-    for action, flags in (("install", []), ("upgrade", EVERYTHING)):
+    for action, flags in (("install", []), ("upgrade", ["--force-conflicts", *EVERYTHING])):
         kube("helm", action, "towerfeed", CHART, "--namespace=strict", *flags)
         check_strictly(kube, kube("helm", "get", "manifest", "towerfeed", "--namespace=strict"), "strict")
         secrets.append(get(kube, "secret", "strict")["data"])
         cluster = get(kube, "raycluster", "strict")
+        scale = (
+            '[{"op": "replace", "path": "/spec/workerGroupSpecs/0/replicas", "value": 3}]'  # as Ray's autoscaler does
+        )
+        kube("kubectl", "patch", "raycluster", "towerfeed", "--namespace=strict", "--type=json", f"--patch={scale}")
         # The definitions hold a pod's template to its fields. Only as a Pod is it held to the rules between them.
         for group in groups(cluster):
             pod = {"apiVersion": "v1", "kind": "Pod", **group["template"]}
             pod["metadata"]["name"] = "trial"
             check_strictly(kube, json.dumps(pod), "strict", "create")
+    with pytest.raises(AssertionError, match="conflict"):
+        kube("helm", "upgrade", "towerfeed", CHART, "--namespace=strict")
     assert secrets[0] == secrets[1]
     assert secrets[0]["token"] != secrets[0]["auth_token"]
     head, workers = (group["template"]["metadata"]["labels"].items() for group in groups(cluster))
@@ -200,4 +207,4 @@ def test_the_coordinators_command_and_environment_start_a_working_service(kube, 
         ] * 2
         process.terminate()
         assert process.wait(30) == 0
-    assert [json.loads(line)["level"] for line in log.read_text().splitlines()][:2] == ["INFO", "INFO"], log.read_text()
+    assert "Shutting down" in "".join(json.loads(line)["message"] for line in log.read_text().splitlines())

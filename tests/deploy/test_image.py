@@ -45,7 +45,7 @@ def test_the_install_steps_give_a_working_service_in_a_clean_environment(numbers
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     env = {**os.environ, "PATH": f"{venv}/bin:{os.defpath}", "PYTHONPATH": ""}
     try:
-        (install,) = [step for step in instructions("RUN") if not step.startswith("useradd")]
+        (install,) = [step for step in instructions("RUN") if not step.startswith("apt-get")]
         subprocess.run(install, shell=True, cwd=source, env=env, check=True)
         shutil.rmtree(source)
         code = """

@@ -6,16 +6,17 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from towerfeed._cli.terminal import inert
 from towerfeed_protos.tensors import Array
 
 _SIDE = 128  # of each picture, in pixels
+_TILE = _SIDE + 2
 _GAP, _LINE = 8, 14
 _SIDE_MIN = 8  # a smaller axis is no height or width
 _FRAMES_MAX = 4
-_PICTURES_MAX = 8  # of one row
+_PICTURES_MAX = 24  # of one row
 _CAPTIONS_MAX = 6
 _TEXT_WIDTH = 400  # of a cell with no picture
 _CHANNELS = (1, 3, 4)
@@ -25,17 +26,21 @@ _NOT_FINITE = (255, 0, 255)
 def contact_sheet(columns: Mapping[str, Array]) -> Image.Image:
     count = len(next(iter(columns.values())))
     pictures: list[list[Image.Image]] = [[] for _ in range(count)]
+    shown_as: list[str] = []
     captions = []
     for path, column in columns.items():
         bounds = value_range(column)
         drawn = [_pictures(column[row, ...], bounds) for row in range(count)]
+        name = re.sub(r"^data|['\]]", "", path).replace("[", ".").lstrip(".")
         for shown, more in zip(pictures, drawn, strict=True):
             shown += more[: _PICTURES_MAX - len(shown)]
-        if not any(drawn):
-            captions.append((re.sub(r"^data|['\]]", "", path).replace("[", ".").lstrip("."), column))
+        if any(drawn):
+            shown_as += [name] * max(map(len, drawn))
+        else:
+            captions.append((name, column))
     captions = sorted(captions, key=lambda caption: caption[1][0:1].size)[:_CAPTIONS_MAX]
     most = max(map(len, pictures))
-    width, top = most * _SIDE or _TEXT_WIDTH, _SIDE if most else 0
+    width, top = (most * _TILE - 2, _SIDE) if most else (_TEXT_WIDTH, 0)
     height = top + _LINE * (len(captions) + 1)
     across = max(1, min(count, round(math.sqrt(count * 1.5 * height / width))))
     sheet = Image.new("RGB", (across * (width + _GAP) + _GAP, -(-count // across) * (height + _GAP) + _GAP), "white")
@@ -43,10 +48,18 @@ def contact_sheet(columns: Mapping[str, Array]) -> Image.Image:
     for row in range(count):
         cell = Image.new("RGB", (width, height), "whitesmoke")  # which cuts long captions off
         for index, picture in enumerate(pictures[row]):
-            cell.paste(_fitted(picture), (index * _SIDE, 0))
-        lines = [f"row {row}", *(f"{name}: {_text(column[row, ...])}".removeprefix(": ") for name, column in captions)]
+            cell.paste(picture, (index * _TILE, 0))
+        lines = [
+            f"row {row}  {', '.join(dict.fromkeys(shown_as[:most]))}",
+            *(f"{name}: {_text(column[row, ...])}".removeprefix(": ") for name, column in captions),
+        ]
         for number, line in enumerate(lines):
-            ImageDraw.Draw(cell).text((2, top + number * _LINE), line, "black" if number else "gray", font)
+            ImageDraw.Draw(cell).text(
+                (2, top + number * _LINE),
+                line.encode("ascii", "backslashreplace").decode(),
+                "black" if number else "gray",
+                font,
+            )
         sheet.paste(cell, (_GAP + row % across * (width + _GAP), _GAP + row // across * (height + _GAP)))
     return sheet
 
@@ -82,7 +95,7 @@ def _some(frames: Array) -> Array:
 
 def _decoded(content: bytes) -> Image.Image | None:
     try:
-        return Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "GIF", "WEBP", "BMP"]).convert("RGB")
+        return _fitted(Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "GIF", "WEBP", "BMP"]).convert("RGB"))
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
 
@@ -91,8 +104,15 @@ def _scaled(pixels: Array, bounds: tuple[float, float] | None) -> Image.Image:
     """Colour bytes are shown as they are. All else is stretched over the batch's range, as masks and floats need."""
     low, high = (0, 255) if pixels.dtype == np.uint8 and pixels.shape[2] > 1 else bounds or (0, 1)
     values = np.broadcast_to(pixels[..., :3].astype(np.float64), (*pixels.shape[:2], 3))
-    shown = np.where(np.isfinite(values).all(2, keepdims=True), (values - low) * 255 / (high - low or 1), _NOT_FINITE)
-    return Image.fromarray(shown.round().astype(np.uint8))
+    finite = np.asarray(np.isfinite(values).all(2))
+    shown = np.where(finite[..., None], (values - low) * 255 / (high - low or 1), 0)
+    picture = _fitted(Image.fromarray(shown.round().astype(np.uint8)))
+    # After the scaling, which would blend a single pixel away.
+    marks = Image.fromarray((~finite).astype(np.float32)).resize(picture.size, Image.Resampling.BOX)
+    picture.paste(
+        _NOT_FINITE, mask=Image.fromarray(np.uint8(255) * (np.asarray(marks) > 0)).filter(ImageFilter.MaxFilter(3))
+    )
+    return picture
 
 
 def _fitted(picture: Image.Image) -> Image.Image:

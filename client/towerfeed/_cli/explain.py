@@ -26,22 +26,25 @@ State = dict[str, Any] | None
 
 def explain(
     pipeline: target.Target,
-    step: Annotated[int, typer.Option(min=0, help="The batch's `step`.")],
+    step: Annotated[int, typer.Option(min=0, max=1 << 53, help="The batch's `step`.")],
     state: Annotated[Path | None, typer.Option(help="JSON of any state of the run; a near one is quickest.")] = None,
-    seed: Annotated[int, typer.Option(help="Of the run, if there is no --state.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Of the run, if there is no --state.", show_default="0")] = None,
     world_size: Annotated[int, typer.Option(min=1, help="Of the run, to say which rank had each row.")] = 1,
     towers: Annotated[int, typer.Option(min=1, help="Of each rank.")] = 1,
 ) -> None:
     """Name the shard and record behind each row of a step, and the rows that hold a NaN or an infinity."""
     known = _read(state) if state else None
-    seed = known["fingerprint"]["seed"] if known else seed
+    if seed is None:  # one that differs from the state's is refused like any resume
+        seed = known["fingerprint"]["seed"] if known else 0
     whole = target.load(pipeline)
-    with target.service() as service:
+    with target.service() as service, console(stderr=True).status(f"Reading up to step {step:,}"):
         with _open(service, _order_only(whole), seed, known) as feed:
             before = _walk_back(feed, known, step) if known and step < known["step"] else _walk_on(feed, step)
         with _open(service, whole, seed, before) as feed:
             batch = next(feed)
     _show(batch, step, Shares(len(batch.mask), world_size, towers))
+    since = f"step {known['step']}" if known else "its start"
+    console().print(f"That is for a run with seed {seed} and a batch of {len(batch.mask)} between there and {since}.")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -71,22 +74,33 @@ def _order_only(pipeline: Pipeline) -> Pipeline:
 
 
 def _walk_on(feed: Feed, step: int) -> State:
-    for _ in range(step - (feed.state["step"] if feed.state else 0)):
-        next(feed)
+    length = feed.steps_per_epoch
+    while (feed.state["step"] if feed.state else 0) < step:
+        batch = next(feed)
+        if batch.last_in_epoch and length and (epochs := (step - batch.step - 1) // length):
+            feed.seek(_start_of(feed, batch.state, batch.epoch + 1 + epochs, batch.step + 1 + epochs * length))
     return feed.state
+
+
+def _start_of(feed: Feed, known: dict[str, Any], epoch: int, step: int) -> dict[str, Any]:
+    return _state.to_dict(known["fingerprint"], Position(epoch=epoch, step=step))
 
 
 def _walk_back(feed: Feed, known: dict[str, Any], step: int) -> State:
     """A stream runs only forwards, so each epoch is read from its start, the latest first."""
     back, goal = known["step"] - step, known["cursors"]
     for epoch in range(known["epoch"], -1, -1):
-        start = _state.to_dict(known["fingerprint"], Position(epoch=epoch))
+        start = _start_of(feed, known, epoch, 0)
         if start["cursors"] == goal:
             continue
         feed.seek(start)
         states = collections.deque([start], maxlen=back)
         for batch in feed.epoch():
             if batch.state["cursors"] == goal:
+                # Where the count of all steps up to here is known, it shows whether the batch size was always this one.
+                length = feed.steps_per_epoch
+                if (length or not epoch) and epoch * (length or 0) + batch.step + 1 != step + back:
+                    raise StateError(_NOT_ON_THE_WAY)
                 break
             if batch.last_in_epoch:
                 raise StateError(_NOT_ON_THE_WAY)

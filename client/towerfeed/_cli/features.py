@@ -86,6 +86,7 @@ class Features:
             share = f"{self._others:,} are not" if self._examples else "none is"
             out.print(f"Of {looked}, {share} a tf.train.Example. One starts with {self._other!r}.")
         if not self._context and not self._sequences:
+            out.print("No record has a feature.")
             return
         out.print(
             f"\n{'tf.train.SequenceExample' if self._sequences else 'tf.train.Example'} features, from {looked}:\n"

@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from towerfeed._cli import target
 from towerfeed._cli.terminal import console, table
 from towerfeed_protos.errors import UsageError
 from towerfeed_protos.structure import flatten
+from towerfeed_protos.tensors import Array
 
 
 def preview(
@@ -20,6 +22,8 @@ def preview(
     """Write a contact sheet of the first batch: each row's pictures, with its other values below."""
     from towerfeed._cli.contact_sheet import contact_sheet, value_range
 
+    if output.suffix.lower() != ".png":
+        raise UsageError(f"The sheet is a PNG, so --output must end in .png, not {output}.")
     loaded = target.load(pipeline)
     with target.service() as service, service.feed(loaded, job="preview", seed=seed, world_size=1) as feed:
         batch = next(feed)
@@ -27,7 +31,7 @@ def preview(
     columns = {path: array[batch.mask] for path, array in zip(structure.paths("data"), arrays, strict=True)}
     out = console()
     facts = (
-        [path, "string" if a.dtype == object else a.dtype, a.shape, _range(value_range(a))]
+        [path, "string" if a.dtype == object else a.dtype, a.shape, _values(a, value_range(a))]
         for path, a in columns.items()
     )
     out.print(table(["array", "dtype", "shape", "values"], facts))
@@ -38,5 +42,7 @@ def preview(
     out.print(f"Wrote {min(rows, batch.count)} of the batch's {batch.count} rows to {output}.")
 
 
-def _range(bounds: tuple[float, float] | None) -> str:
-    return f"{bounds[0]:.4g} to {bounds[1]:.4g}" if bounds else ""
+def _values(array: Array, bounds: tuple[float, float] | None) -> str:
+    bad = 0 if array.dtype == object else np.count_nonzero(~np.isfinite(array))
+    words = [f"{bounds[0]:.4g} to {bounds[1]:.4g}"] if bounds else []
+    return ", ".join(words + [f"{bad:,} not finite"] * bool(bad))

@@ -77,7 +77,11 @@ def _render(address: str, snapshot: Status | ServiceError) -> RenderableType:
     if not isinstance(snapshot, Status):
         return Text(inert(snapshot), "red")
     workers, jobs = snapshot.workers, snapshot.jobs
-    wanted = f" of {snapshot.workers_wanted} wanted" if snapshot.workers_wanted != len(workers) else ""
+    wanted = (
+        f" of {snapshot.workers_wanted} wanted (the log says if some cannot start)"
+        if snapshot.workers_wanted != len(workers)
+        else ""
+    )
     parts: list[RenderableType] = [
         f"towerfeed at {address}: {_count(workers, 'worker')}{wanted}, {_count(jobs, 'job')}"
     ]
@@ -106,7 +110,9 @@ def _job(job: JobStatus) -> Iterator[RenderableType]:
     if job.stage_s:
         costs = sorted([("reading", job.read_s), *job.stage_s.items()], key=lambda cost: -cost[1])
         total = sum(seconds for _, seconds in costs) or 1
-        yield Text(inert("Workers' time: " + ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in costs[:5])))
+        yield Text(
+            inert("Workers' time so far: " + ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in costs[:5]))
+        )
     if job.ranks:
         last = sorted(job.ranks, key=lambda rank: rank.step)[:_ROWS_MAX]
         rows = (

@@ -53,4 +53,5 @@ def as_dataset(feed: Feed, *, with_mask: bool = False) -> Any:
     )
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF  # it is a shard
+    options.experimental_optimization.inject_prefetch = False  # the feed has its own, and would time tf.data's wait
     return dataset.with_options(options)

@@ -16,6 +16,9 @@ workers:
   memoryPerWorkerMi: 2560
   queueMi: 1024
   firstPort: 7470 # a pod's workers take ports from here on
+  serviceAccountName: "" # whose identity reaches the storage
+  podAnnotations: {}
+  podSecurityContext: {} # added to the chart's, such as {fsGroup: 2000, supplementalGroups: [100]}
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -28,7 +28,7 @@ capabilities: {drop: [ALL]}
 {{- end }}
 
 {{- define "towerfeed.container" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext:
   {{- include "towerfeed.containerSecurity" . | nindent 2 }}
@@ -38,10 +38,9 @@ securityContext:
 {{- define "towerfeed.pod" -}}
 {{- $place := index . 1 -}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  seccompProfile: {type: RuntimeDefault}
+{{- $security := dict "runAsNonRoot" true "runAsUser" 10001 "fsGroup" 10001 "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $_ := set $security "fsGroupChangePolicy" "OnRootMismatch" }}
+securityContext: {{ $place.podSecurityContext | default dict | mergeOverwrite $security | toJson }}
 imagePullSecrets: {{ toJson (index . 0).Values.image.pullSecrets }}
 nodeSelector: {{ toJson $place.nodeSelector }}
 tolerations: {{ toJson $place.tolerations }}

@@ -2,6 +2,15 @@
 {{- if gt (int $workers.min) (int $workers.max) }}
 {{- fail "workers.min is above workers.max" }}
 {{- end }}
+{{- if ge (int $workers.queueMi) (int $workers.memoryPerWorkerMi) }}
+{{- fail "workers.queueMi leaves nothing of workers.memoryPerWorkerMi" }}
+{{- end }}
+{{- if ne 4 (list (int .Values.coordinator.port) (int .Values.coordinator.metricsPort) 6379 8080 | uniq | len) }}
+{{- fail "coordinator.port and coordinator.metricsPort must differ from each other and from Ray's 6379 and 8080" }}
+{{- end }}
+{{- if not (regexMatch "^[a-z][-a-z0-9]*$" .Release.Name) }}
+{{- fail "the release's name becomes a Service's, so it must start with a letter and have no dot" }}
+{{- end }}
 {{- $cpus := mul $workers.perPod $workers.cpusPerWorker }}
 {{- $memory := printf "%dMi" (add 1024 (mul $workers.perPod $workers.memoryPerWorkerMi)) }}
 apiVersion: ray.io/v1
@@ -109,8 +118,10 @@ spec:
           labels:
             {{- include "towerfeed.selector" . | nindent 12 }}
             app.kubernetes.io/component: worker
+          annotations: {{ toJson $workers.podAnnotations }}
         spec:
           {{- include "towerfeed.pod" (list . $workers) | nindent 10 }}
+          serviceAccountName: {{ quote $workers.serviceAccountName }}
           automountServiceAccountToken: false # jobs are code that these pods run
           containers:
             - name: ray-worker
