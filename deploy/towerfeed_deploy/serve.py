@@ -79,8 +79,6 @@ def serve(
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     os.environ[cluster.QUIET_SIGNALS] = "1"
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    if options.json_logs:
-        os.environ["RAY_BACKEND_LOG_JSON"] = "1"  # Ray's C++ writes to standard error by itself
     status = 1
     try:
         asyncio.run(_Service(options, token, scratch.path).run(on_ready, wanted))

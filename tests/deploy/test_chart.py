@@ -207,4 +207,5 @@ def test_the_coordinators_command_and_environment_start_a_working_service(kube, 
         ] * 2
         process.terminate()
         assert process.wait(30) == 0
-    assert "Shutting down" in "".join(json.loads(line)["message"] for line in log.read_text().splitlines())
+    lines = [line for line in log.read_text().splitlines() if ".cc:" not in line]  # Ray's C++ writes for itself
+    assert "Shutting down" in "".join(json.loads(line)["message"] for line in lines)
