@@ -9,13 +9,13 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -m 'not slow'
 
-# The chart's tests skip without the programs in .tools, which need micromamba.
-test-slow: $(VENV)/.installed $(if $(shell command -v micromamba),.tools/bin/helm)
+# The tests of the chart and of S3 skip without the programs in .tools, which need micromamba.
+test-slow: $(VENV)/.installed $(if $(shell command -v micromamba),.tools/bin/weed)
 	$(VENV)/bin/pytest -m slow
 
-.tools/bin/helm:
+.tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge \
-		etcd kubernetes-client kubernetes-helm kubernetes-server
+		etcd kubernetes-client kubernetes-helm kubernetes-server seaweedfs
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import towerfeed
-from tests import shards
+from tests import hosts, shards
 
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -15,7 +15,11 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="3",
 )
-for name in [name for name in os.environ if name.startswith(("TOWERFEED_", "TF_CONFIG", "RANK", "WORLD_SIZE"))]:
+for name in [
+    name
+    for name in os.environ
+    if name.startswith(("TOWERFEED_", "TF_CONFIG", "RANK", "WORLD_SIZE", "AWS_ENDPOINT", "AWS_PROFILE"))
+]:
     del os.environ[name]
 
 settings.register_profile("tests", deadline=None, database=None, derandomize=True)
@@ -33,6 +37,12 @@ def service(towerfeed_service):
 @pytest.fixture(scope="session")
 def in_process():
     with towerfeed.local(workers=0) as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
+def two_hosts(tmp_path_factory):
+    with hosts.service(tmp_path_factory.mktemp("caches")) as service:
         yield service
 
 

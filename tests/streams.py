@@ -73,7 +73,7 @@ def traced(folder, batch=16):
 
 def rows(batch):
     """A hash of every byte of each real row."""
-    _, leaves = flatten(batch.data)
+    _, leaves = flatten((batch.data, batch.lengths))
     return [
         hashlib.sha256(repr([(leaf.dtype.str, _bytes(leaf[row : row + 1])) for leaf in leaves]).encode()).hexdigest()[
             :16

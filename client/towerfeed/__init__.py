@@ -4,11 +4,20 @@ import importlib
 from types import ModuleType
 
 from towerfeed._batch import ArraySpec, Batch
+from towerfeed._combining import mix, zip
 from towerfeed._feed import Feed
 from towerfeed._local import LocalService, local
 from towerfeed._pipeline import Pipeline
 from towerfeed._service import Service, connect
-from towerfeed._sources import read_files, read_fixed_length, read_lines, read_tfrecords
+from towerfeed._sources import (
+    read,
+    read_files,
+    read_fixed_length,
+    read_lines,
+    read_parquet,
+    read_tfrecords,
+    read_webdataset,
+)
 from towerfeed._stats import FeedStats
 from towerfeed._status import JobStatus, RankStatus, SkippedRecord, Status, WorkerStatus
 from towerfeed_protos.errors import (
@@ -49,10 +58,15 @@ __all__ = [
     "WorkerStatus",
     "connect",
     "local",
+    "mix",
+    "read",
     "read_files",
     "read_fixed_length",
     "read_lines",
+    "read_parquet",
     "read_tfrecords",
+    "read_webdataset",
+    "zip",
 ]
 
 _ADAPTORS = ("batching", "jax", "keras", "tensorflow", "torch")

@@ -1,6 +1,8 @@
-"""Checks numbers that users pass."""
+"""Checks values that users pass."""
 
+import json
 import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from towerfeed_protos.errors import LimitError, UsageError
@@ -23,3 +25,18 @@ def positive_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
         raise UsageError(f"{name} must be a number above zero and below a billion, not {value!r}.")
     return float(value)
+
+
+def scalar(value: Any) -> bool | int | float | str:
+    value = value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+    value = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    if not isinstance(value, int | float | str):
+        raise UsageError(f"Give a number or a string, or a dict of those by field, not {value!r}.")
+    return value
+
+
+def by_field(given: Any, check: Callable[[Any], Any]) -> str:
+    """JSON of one value, or of a dict of them."""
+    if isinstance(given, Mapping):
+        return json.dumps({str(name): check(value) for name, value in given.items()}, sort_keys=True)
+    return "" if given is None else json.dumps(check(given))

@@ -1,53 +1,24 @@
-"""Puts a rank's part of one step together, from pieces that are received straight into it."""
+"""Puts a rank's part of one step together, from pieces that are received straight into it where they can be."""
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from towerfeed import _state
-from towerfeed._batch import ArraySpec, Batch
-from towerfeed._buffers import ALIGNMENT, Buffers
+from towerfeed._batch import Batch
+from towerfeed._buffers import aligned
+from towerfeed._form import ColumnForm, Form
 from towerfeed_protos import tensors
 from towerfeed_protos.limits import check_step_bytes
 from towerfeed_protos.link import Link
-from towerfeed_protos.shares import Shares
-from towerfeed_protos.structure import Structure
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.tensors import Array, FrameError
 from towerfeed_protos.v1.coordinator_pb2 import Manifest
-from towerfeed_protos.v1.pipeline_pb2 import Fingerprint
-from towerfeed_protos.v1.rows_pb2 import Column, ElementSpec, RowHeader
-
-
-class _ColumnForm:
-    def __init__(self, column: Column, shares: Shares) -> None:
-        self.column = column
-        self.packed = tensors.is_packed(column)
-        self.dtype = tensors.numpy_dtype(column.dtype)
-        self.row_shape = tuple(column.shape)
-        self.row_bytes = tensors.row_bytes(column)
-        self.tower_bytes = shares.tower_rows * self.row_bytes
-        # Each tower's slice starts on its own boundary, which may leave a gap before it.
-        self.stride_bytes = -(-self.tower_bytes // ALIGNMENT) * ALIGNMENT
-        self.buffers = Buffers(self.stride_bytes * shares.towers)
-
-
-class Form:
-    """What all the steps of one rank have in common."""
-
-    def __init__(self, spec: ElementSpec, fingerprint: Fingerprint, shares: Shares, rank: int) -> None:
-        self.spec, self.shares, self.rank = spec, shares, rank
-        self.fingerprint = _state.fingerprint_fields(fingerprint)
-        self.structure = Structure.from_proto(spec.structure)
-        self.columns = [_ColumnForm(column, shares) for column in spec.columns]
-        self.fixed_bytes = sum(column.tower_bytes for column in self.columns) * shares.towers
-        check_step_bytes(self.fixed_bytes)
-
-    def array_specs(self) -> list[ArraySpec]:
-        rows = self.shares.tower_rows * self.shares.towers
-        return [ArraySpec((rows, *column.row_shape), column.dtype) for column in self.columns]
+from towerfeed_protos.v1.rows_pb2 import RowHeader
 
 
 class Assembly:
@@ -63,12 +34,10 @@ class Assembly:
         # A rank with no real row still receives one, to pad with.
         self._bounds = [bound - bounds[0] for bound in bounds] if self._real[0] else [0, 1]
         self._firsts = list(itertools.accumulate(manifest.counts, initial=0))
-        self._blocks = [
-            np.empty((shares.towers, shares.tower_rows, *column.row_shape), object)
-            if column.packed
-            else column.buffers.get()
-            for column in form.columns
-        ]
+        self._places = np.array(manifest.places, np.int64) if manifest.places else None
+        self._lengths: dict[ColumnForm, Array] = {}
+        sizes = iter(manifest.sizes)
+        self._blocks = [self._new_block(column, sizes) for column in form.columns]
 
     async def receive(self, link: Link, pieces: Sequence[int], header: RowHeader) -> None:
         columns = self.form.columns
@@ -78,22 +47,21 @@ class Assembly:
         check_step_bytes(self.size_bytes + packed_bytes)
         sizes = iter(header.packed_bytes)
         views: list[memoryview] = []
-        to_unpack = []
+        to_place = []
         for piece in pieces:
-            runs = list(self._runs(piece))
+            runs = list(self._runs(piece)) if self._places is None else None
             for column, block in zip(columns, self._blocks, strict=True):
-                if column.packed:
-                    views.append(np.empty(next(sizes), np.uint8).data)
-                    to_unpack.append((column.column, block, runs, views[-1]))
+                if column.packed or runs is None:
+                    size_bytes = next(sizes) if column.packed else self.manifest.counts[piece] * column.row_bytes
+                    views.append(np.empty(size_bytes, np.uint8).data)
+                    to_place.append((column, block, piece, views[-1]))
                     continue
                 for tower, row, count in runs:
                     start = tower * column.stride_bytes + row * column.row_bytes
                     views.append(block.data[start : start + count * column.row_bytes])
         await link.receive_into(views)
-        for spec, block, runs, packed in to_unpack:
-            rows = tensors.unpack(spec, sum(count for _, _, count in runs), packed)
-            for tower, row, count in runs:
-                block[tower, row : row + count], rows = rows[:count], rows[count:]
+        for column, block, piece, received in to_place:
+            self._place(column, block, piece, received)
         self.size_bytes += packed_bytes
         self.missing -= len(pieces)
 
@@ -101,13 +69,13 @@ class Assembly:
         """With a real example, not zeros: a masked loss of log(0) * 0 is still NaN."""
         if self._real[-1] == self.form.shares.tower_rows:
             return
-        first = [array[:1].copy() for array in self.tower(0)[0]]
+        first = [array[:1].copy() for array in self.tower(0)[:-1]]
         for tower, real in enumerate(self._real):
-            for array, row in zip(self.tower(tower)[0], first, strict=True):
+            for array, row in zip(self.tower(tower)[:-1], first, strict=True):
                 array[real:] = row
 
-    def tower(self, tower: int) -> tuple[list[Array], Array]:
-        """One tower's columns, and its mask."""
+    def tower(self, tower: int) -> list[Array]:
+        """One tower's leaves."""
         rows = self.form.shares.tower_rows
         arrays = []
         for column, block in zip(self.form.columns, self._blocks, strict=True):
@@ -115,25 +83,66 @@ class Assembly:
                 arrays.append(block[tower])
             else:
                 arrays.append(np.ndarray((rows, *column.row_shape), column.dtype, block, tower * column.stride_bytes))
-        return arrays, np.arange(rows) < self._real[tower]
+        return [*arrays, *(lengths[tower] for lengths in self._lengths.values()), np.arange(rows) < self._real[tower]]
 
-    def whole(self) -> tuple[Any, Array]:
-        """All towers' rows in the pipeline's structure, and their mask."""
+    def whole(self) -> list[Array]:
+        """The leaves, with all towers' rows."""
         towers, rows = self.form.shares.towers, self.form.shares.tower_rows
         arrays = []
         for column, block in zip(self.form.columns, self._blocks, strict=True):
-            if not column.packed and towers > 1 and column.stride_bytes != column.tower_bytes:
+            if column.packed:
+                arrays.append(block.reshape(towers * rows, *block.shape[2:]))
+                continue
+            if towers > 1 and column.stride_bytes != column.tower_bytes:
                 slices, block = block.reshape(towers, -1)[:, : column.tower_bytes], column.buffers.get()
                 block[: slices.size].reshape(slices.shape)[...] = slices  # closes the gaps
-            shape = (towers * rows, *column.row_shape)
-            arrays.append(block.reshape(shape) if column.packed else np.ndarray(shape, column.dtype, block))
+            arrays.append(np.ndarray((towers * rows, *column.row_shape), column.dtype, block))
         mask = np.arange(rows) < np.array(self._real)[:, None]
-        return self.form.structure.pack(arrays), mask.reshape(-1)
+        return [*arrays, *(lengths.reshape(-1) for lengths in self._lengths.values()), mask.reshape(-1)]
 
-    def batch(self, kind: type[Batch], data: Any, mask: Any) -> Batch:
+    def batch(self, leaves: Sequence[Any] | None) -> Batch:
         count, epoch, after = self.manifest.count, self.manifest.epoch, self.manifest.after
+        data, mask, lengths = self.form.pack(leaves) if leaves else (None, None, None)
         state = _state.to_dict(self.form.fingerprint, after)
-        return kind(data, mask, count, epoch, after.step - 1, after.epoch > epoch, state)
+        return Batch(data, mask, count, epoch, after.step - 1, after.epoch > epoch, state, lengths)
+
+    def _new_block(self, column: ColumnForm, sizes: Iterator[int]) -> Array:
+        if not column.packed:
+            return column.buffers.get()
+        shape = [self.form.shares.towers, self.form.shares.tower_rows, *column.row_shape]
+        if not column.varying:
+            return np.empty(shape, object)
+        for axis, multiple in zip(column.varying, itertools.chain(column.multiples, itertools.repeat(1)), strict=False):
+            shape[2 + axis] = -(-next(sizes) // multiple) * multiple
+        self.size_bytes += math.prod(shape) * column.dtype.itemsize
+        check_step_bytes(self.size_bytes)
+        self._lengths[column] = np.zeros(shape[:2], np.int32)
+        block = aligned(shape, column.dtype)
+        block.fill(column.pad_value)
+        return block
+
+    def _place(self, column: ColumnForm, block: Array, piece: int, received: memoryview) -> None:
+        start, stop = self._firsts[piece : piece + 2]
+        places = np.arange(start, stop) if self._places is None else self._places[start:stop]
+        towers = np.searchsorted(self._bounds, places, "right") - 1
+        rows = places - np.take(self._bounds, towers)
+        if not column.packed:
+            shape, strides = (
+                (len(self._real), self.form.shares.tower_rows, column.row_bytes),
+                (column.stride_bytes, column.row_bytes, 1),
+            )
+            np.ndarray(shape, np.uint8, block, 0, strides)[towers, rows] = np.asarray(received).reshape(
+                len(rows), column.row_bytes
+            )
+        elif not isinstance(values := tensors.unpack(column.column, len(rows), received), Ragged):
+            block[towers, rows] = values
+        elif (values.shapes > block.shape[2:]).any():
+            raise FrameError("a row is larger than the step's manifest says")
+        else:
+            values.write_into(
+                block.reshape(math.prod(block.shape[:2]), *block.shape[2:]), towers * block.shape[1] + rows
+            )
+            self._lengths[column][towers, rows] = values.shapes[:, column.varying[0]]
 
     def _runs(self, piece: int) -> Iterator[tuple[int, int, int]]:
         """Where a piece goes: a tower, a row in it, and a count."""

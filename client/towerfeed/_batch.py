@@ -25,11 +25,13 @@ class Batch:
     last_in_epoch: bool
     state: dict[str, Any] = field(repr=False)
     """Resumes after this batch. It is JSON-able, and the same on every rank."""
+    lengths: Any = field(default=None, repr=False)
+    """After `padded_batch`, in the structure of `data`: each row's size on the first axis that is padded, or None."""
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """One array of `Batch.data`. The first axis is this rank's rows, and strings have dtype `object`."""
+    """One array of `Batch.data`. The first axis is this rank's rows, a padded one is None, and strings are `object`."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
     dtype: np.dtype[Any]

@@ -1,7 +1,10 @@
 """Memory for received rows: aligned, and used again once nothing refers to it."""
 
 import collections
+import math
 import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,3 +29,11 @@ class Buffers:
         if self._size_bytes >= _REUSED_FROM_BYTES:
             weakref.finalize(block, self._spares.append, owner).atexit = False
         return block
+
+
+def aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An array that is not used again."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    owner = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, owner, -owner.ctypes.data % ALIGNMENT)

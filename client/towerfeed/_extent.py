@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 
 from towerfeed_protos.errors import UsageError
-from towerfeed_protos.passes import ENDLESS
+from towerfeed_protos.tree import ENDLESS
 from towerfeed_protos.v1.pipeline_pb2 import Extent
 
-# After these, the nth element is no longer the nth record. The last is for a source that may skip records.
-_UNEVEN = ("filter", "unbatch", "batch with gaps")
+# After these, the nth element is no longer the nth record. Gaps come from a part's filter, or from skipped records.
+_UNEVEN = ("filter", "unbatch", "mix with gaps", "batch with gaps")
+_EXAMPLES_AFTER = "filter(), unbatch() or batch()"
+_RECORDS_AFTER = "repeat(), mix() or a shuffle in windows"
 
 
 def extent(written: Sequence[tuple[str, int | None]]) -> Extent:
     result = Extent()
     shuffled = uneven = repeated = False
     for name, n in written:
+        if name == "shuffle in windows" and result.source_records:
+            raise UsageError("take() cannot come before a shuffle in windows. Name fewer shards, or take after it.")
+        # A pass has no known length there, so that a take counts through the epoch.
+        repeated |= name in ("mix", "mix with gaps", "shuffle in windows")
+        name = name.removesuffix(" in windows")
         late = result.epoch_examples or result.epoch_records
         if name == "take":
             assert n
@@ -23,7 +30,7 @@ def extent(written: Sequence[tuple[str, int | None]]) -> Extent:
         elif (late and name in ("shuffle", "repeat")) or (result.epoch_examples and name in ("filter", "unbatch")):
             raise UsageError(
                 f"{name}() cannot follow a take() that comes after "
-                f"{'filter(), unbatch() or batch()' if result.epoch_examples else 'repeat()'}. "
+                f"{_EXAMPLES_AFTER if result.epoch_examples else _RECORDS_AFTER}. "
                 f"Write {name}() before that take(), or move take() up to the source, where it counts records."
             )
         elif name == "repeat":

@@ -7,8 +7,8 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from towerfeed import _state
-from towerfeed._assembly import Form
 from towerfeed._batch import Batch
+from towerfeed._form import Form
 from towerfeed._membership import Endpoint, Membership
 from towerfeed._meter import Cause, Meter
 from towerfeed._stats import FeedStats, from_meter
@@ -49,7 +49,7 @@ class Feed:
             raise UsageError("This feed's steps go to its Towers, or to another adaptor. Iterate over those.")
         if (step := self._membership.take()) is None:
             raise StopIteration
-        return self._hand_over(step.batch(Batch, *step.whole()))
+        return self._hand_over(step.batch(step.whole()))
 
     def epoch(self) -> Iterator[Batch]:
         """Yields the rest of the current epoch, once every rank has called this."""
@@ -79,11 +79,11 @@ class Feed:
     def element_spec(self) -> Any:
         """An `ArraySpec` for each array of `Batch.data`. Waits for the first rows; None if the stream has none left."""
         form = self._form()
-        return form and form.structure.pack(form.array_specs())
+        return form and form.structure.pack(form.leaf_specs(form.shares.towers))
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """Of a whole epoch; None if a filter, unbatch or skip_bad_records decides it. Waits for the shards' index."""
+        """Of a whole epoch; None if it cannot be known before reading. Waits for the shards' index."""
         handover = self._membership.handover
         handover.wait(lambda: handover.plan is not None, "the shards to be indexed")
         return handover.plan.steps_per_epoch if handover.plan and handover.plan.HasField("steps_per_epoch") else None

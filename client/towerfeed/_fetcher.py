@@ -2,12 +2,14 @@
 
 import asyncio
 import collections
+import itertools
 import logging
 import ssl
 import time
 from collections.abc import Callable, Iterator
 
-from towerfeed._assembly import Assembly, Form
+from towerfeed._assembly import Assembly
+from towerfeed._form import Form
 from towerfeed._handover import Handover
 from towerfeed._meter import Cause
 from towerfeed._row_client import Request, RowClient
@@ -47,7 +49,7 @@ class Fetcher:
         self.depth = PREFETCH_STEPS_MIN
         self.wants_room = False
         self._shares, self._rank = Shares(join.pipeline.batch_size, join.world_size, join.towers), join.rank
-        self._handover = handover
+        self._handover, self._padding = handover, join.pipeline.padding
         self._service_host, self._credentials, self._tls = service_host, credentials, credentials.tls_context()
         self._report_received, self._report_unreachable = report_received, report_unreachable
         self._reported = join.position.step
@@ -69,7 +71,7 @@ class Fetcher:
         if update.HasField("spec"):
             if handover.form is None:
                 assert handover.plan
-                form = Form(update.spec, handover.plan.fingerprint, self._shares, self._rank)
+                form = Form(update.spec, handover.plan.fingerprint, self._padding, self._shares, self._rank)
                 with handover.changing():
                     handover.form = form
             elif handover.form.spec != update.spec:
@@ -183,6 +185,13 @@ class Fetcher:
                 starts=[manifest.starts[piece] for piece in pieces],
                 counts=[manifest.counts[piece] for piece in pieces],
             )
+            if manifest.rows:  # only those of these pieces, so that their starts change
+                lists = [
+                    manifest.rows[start : start + count]
+                    for start, count in zip(request.starts, request.counts, strict=True)
+                ]
+                request.starts[:] = itertools.accumulate(request.counts[:-1], initial=0)
+                request.rows.extend(itertools.chain.from_iterable(lists))
             self._clients[worker].ask(Request(step, pieces, frame(request)))
 
     def _address(self, worker: int) -> str:

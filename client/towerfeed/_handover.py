@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from towerfeed._assembly import Assembly, Form
+from towerfeed._assembly import Assembly
+from towerfeed._form import Form
 from towerfeed._meter import Meter
 from towerfeed_protos.errors import Error, PeerError, ServiceError
 from towerfeed_protos.limits import LEAD_STEPS

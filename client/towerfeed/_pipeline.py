@@ -1,23 +1,26 @@
 """Describes what to read and what to do with it. Nothing is read or traced here."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from towerfeed import _extent
-from towerfeed._arguments import whole_number
+from towerfeed._arguments import by_field, scalar, whole_number
 from towerfeed._shipping import pack_code
-from towerfeed_protos import limits
+from towerfeed_protos import limits, tree
 from towerfeed_protos.errors import UsageError, printable
 from towerfeed_protos.v1 import pipeline_pb2
-from towerfeed_protos.v1.pipeline_pb2 import Source, Stage
+from towerfeed_protos.v1.pipeline_pb2 import Padding, Shuffle, Source, Stage
 
 _READERS = {
     Source.TFRECORD: "read_tfrecords",
     Source.LINES: "read_lines",
     Source.FIXED_LENGTH: "read_fixed_length",
     Source.FILES: "read_files",
+    Source.PARQUET: "read_parquet",
+    Source.WEBDATASET: "read_webdataset",
+    Source.CUSTOM: "read",
 }
 _TAKE_MAX = 1 << 40
 _TF_DATA_ONLY = {
@@ -25,6 +28,8 @@ _TF_DATA_ONLY = {
     "shard": "Pass rank= and world_size= to service.feed: every step is split over the ranks.",
     "interleave": "Give all the shards to one source, and use .shuffle() to mix them.",
     "flat_map": "Write .map(fn).unbatch(), with the examples along the leading axis.",
+    "bucket_by_sequence_length": "Write .bucket_by_length(length_fn).padded_batch(n).",
+    "zip": "Write towerfeed.zip(a, b).",
     "skip": "Resume from a batch's state, or give the records that you want a shard of their own.",
 }
 
@@ -37,16 +42,61 @@ class Pipeline:
     _functions: tuple[Any, ...] = ()
     _written: tuple[tuple[str, int | None], ...] = ()  # what decides the extent, in the order that it was written
 
-    def shuffle(self, *buffer_size: object, **options: object) -> "Pipeline":
-        """Orders all records anew in each epoch, wherever among the stages it is written."""
+    def shuffle(
+        self, *buffer_size: object, window_shards: int | None = None, run: int = 1, **options: object
+    ) -> "Pipeline":
+        """Orders the records anew in each epoch, wherever among the stages it is written.
+
+        Args:
+            window_shards: Shuffles the shards, and then the records of this many at a time. All records by default.
+            run: With windows, how many records in a row come from one shard.
+        """
         if buffer_size or options:
             raise UsageError(
-                "shuffle() takes no buffer size, seed or other argument: it orders all records, anew each epoch, "
+                "shuffle() takes no buffer size or seed: it orders all records, anew each epoch, "
                 "with no buffer. Write .shuffle(), and pass seed= to service.feed."
             )
+        shuffle = Shuffle()
+        if window_shards is not None:
+            shuffle.window_shards = whole_number("window_shards", window_shards, 1, limits.WINDOW_SHARDS_MAX)
+            shuffle.run = whole_number("run", run, 1, limits.BATCH_SIZE_MAX)
+        elif run != 1:
+            raise UsageError("run needs window_shards: without windows, every record has a place of its own.")
         spec = self._copy("shuffle")
-        spec.shuffle.SetInParent()
-        return self._note(spec, "shuffle")
+        for track in tree.tracks(spec):  # in a mix, each part that has no shuffle of its own
+            if shuffle.window_shards and track is not spec and track.extent.ListFields():
+                raise UsageError(
+                    "A part of a mix that has a take() cannot be shuffled in windows. Give it its own shuffle()."
+                )
+            if not track.HasField("shuffle"):
+                track.shuffle.CopyFrom(shuffle)
+            elif track is spec and track.shuffle != shuffle:
+                raise UsageError("The pipeline has another shuffle() already. Keep one of the two.")
+        return self._note(spec, "shuffle in windows" if window_shards else "shuffle")
+
+    def shuffle_examples(self, block: int) -> "Pipeline":
+        """Shuffles each `block` examples among themselves, as after `unbatch`. The workers hold a block in memory."""
+        spec = self._with_blocks("shuffle_examples")
+        spec.blocks.examples = whole_number("block", block, 1, limits.BLOCK_EXAMPLES_MAX)
+        return self._note(spec, "shuffle_examples", block)
+
+    def bucket_by_length(
+        self, length_fn: Callable[..., Any], block_steps: int = 512, *, numpy: bool = False
+    ) -> "Pipeline":
+        """Within each block of `block_steps` steps, gives examples of like length one step, and shuffles the steps."""
+        spec = self._with_blocks("bucket_by_length")
+        bucketed = self._then(Stage.LENGTH, length_fn, numpy)
+        spec.stages.append(bucketed._spec.stages[-1])
+        spec.blocks.bucket_steps = whole_number("block_steps", block_steps, 1, limits.BLOCK_EXAMPLES_MAX)
+        return dataclasses.replace(bucketed, _spec=spec)
+
+    def cast(self, dtype: Any, fields: str | int | Iterable[str | int] | None = None) -> "Pipeline":
+        """Makes floats float16 or bfloat16: all of them, or those under some dict keys or tuple indexes."""
+        name = str(getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        if name not in ("float16", "bfloat16"):
+            raise UsageError(f"cast() takes float16 or bfloat16, not {dtype!r}. For another dtype, write a map.")
+        names = None if fields is None else [fields] if isinstance(fields, str | int) else list(fields)
+        return self._append(Stage(kind=Stage.CAST), (name, names))
 
     def repeat(self, n: int | None = None) -> "Pipeline":
         """Makes an epoch of `n` passes through the source, each shuffled anew. With None it never ends."""
@@ -84,6 +134,15 @@ class Pipeline:
             )
         return self._append(Stage(kind=Stage.PARSE_EXAMPLE), dict(features))
 
+    def parse_sequence_example(
+        self, context_features: Mapping[str, Any] | None = None, sequence_features: Mapping[str, Any] | None = None
+    ) -> "Pipeline":
+        """Parses `tf.train.SequenceExample` records into pairs of dicts: the context, and the sequences."""
+        both = (context_features or {}, sequence_features or {})
+        if not any(both) or not all(isinstance(features, Mapping) for features in both):
+            raise UsageError(f"parse_sequence_example() takes two dicts of features, not {both!r}.")
+        return self._append(Stage(kind=Stage.PARSE_SEQUENCE_EXAMPLE), tuple(map(dict, both)))
+
     def map_rows(self, fn: Callable[..., Any], *, numpy: bool = False) -> "Pipeline":
         """Applies `fn` to many rows at once, stacked on a leading axis. It must treat each row on its own."""
         return self._then(Stage.MAP_ROWS, fn, numpy)
@@ -97,15 +156,31 @@ class Pipeline:
         spec = self._copy("batch")
         spec.batch_size = whole_number("The batch size", n, 1, limits.BATCH_SIZE_MAX)
         spec.drop_remainder = bool(drop_remainder)
-        return self._note(spec, "batch with gaps" if spec.source.skip_bad_records else "batch")
+        examples = spec.blocks.bucket_steps * spec.batch_size
+        whole_number("block_steps times the batch size", examples, 0, limits.BLOCK_EXAMPLES_MAX)
+        return self._note(spec, "batch with gaps" if tree.skips_max(spec) else "batch")
+
+    def padded_batch(
+        self, n: int, pad_values: Any = None, pad_to_multiple: Any = None, *, drop_remainder: bool = False
+    ) -> "Pipeline":
+        """As `batch`, for rows that differ in shape. Each axis is padded to its largest size in the whole step.
+
+        Args:
+            n: The global batch.
+            pad_values: One value, or a dict of them by field. By default 0, or "" for strings.
+            pad_to_multiple: Rounds up the first axis that can vary, or with a list each in turn; or a dict of those.
+            drop_remainder: As for `batch`.
+        """
+        batched = self.batch(n, drop_remainder)
+        batched._spec.padding.CopyFrom(
+            Padding(values=by_field(pad_values, scalar), multiples=by_field(pad_to_multiple, _multiples))
+        )
+        return batched
 
     def __repr__(self) -> str:
-        spec = self._spec
-        calls = [f"{_READERS[spec.source.format]}({[printable(pattern) for pattern in spec.source.patterns]})"]
-        calls += ["shuffle()"] * spec.HasField("shuffle")
-        calls += [f"{Stage.Kind.Name(stage.kind).lower()}({stage.name})" for stage in spec.stages]
-        calls += [f"{name}({n})" for name, n in self._written if name in ("take", "repeat")]
-        return ".".join(calls + [f"batch({spec.batch_size})"] * bool(spec.batch_size))
+        calls = [f".{name}({n})" for name, n in self._written if name in ("take", "repeat", "shuffle_examples")]
+        batch = f".{'padded_' * self._spec.HasField('padding')}batch({self._spec.batch_size})"
+        return "".join([_describe(self._spec), *calls, batch * bool(self._spec.batch_size)])
 
     def __iter__(self) -> None:
         raise UsageError("A pipeline is only a description. Iterate over service.feed(pipeline).")
@@ -123,7 +198,20 @@ class Pipeline:
         name = Stage.Kind.Name(stage.kind).lower()
         spec = self._copy(name)
         spec.stages.append(stage)
-        return dataclasses.replace(self._note(spec, name), _functions=(*self._functions, function))
+        functions = (*self._functions, function)
+        if spec.blocks.bucket_steps:
+            if stage.kind != Stage.CAST:
+                raise UsageError(
+                    f"{name}() cannot follow bucket_by_length(), which measures what is batched. Move it up."
+                )
+            spec.stages.sort(key=lambda stage: stage.kind == Stage.LENGTH)
+            functions = (*functions[:-2], function, functions[-2])
+        return dataclasses.replace(self._note(spec, name), _functions=functions)
+
+    def _with_blocks(self, adding: str) -> pipeline_pb2.Pipeline:
+        if self._spec.HasField("blocks"):
+            raise UsageError("A pipeline takes one shuffle_examples() or one bucket_by_length(), which shuffles too.")
+        return self._copy(adding)
 
     def _note(self, spec: pipeline_pb2.Pipeline, name: str, n: int | None = None) -> "Pipeline":
         written = (*self._written, (name, n))
@@ -143,6 +231,21 @@ class Pipeline:
         spec = pipeline_pb2.Pipeline()
         spec.CopyFrom(self._spec)
         return spec
+
+
+def _multiples(given: Any) -> list[int]:
+    return [
+        whole_number("pad_to_multiple", n, 1, 1 << 24) for n in (given if isinstance(given, list | tuple) else [given])
+    ]
+
+
+def _describe(node: pipeline_pb2.Pipeline) -> str:
+    if node.parts:
+        calls = [f"{'mix' if node.weights else 'zip'}({', '.join(map(_describe, node.parts))})"]
+    else:
+        calls = [f"{_READERS[node.source.format]}({[printable(pattern) for pattern in node.source.patterns]})"]
+    calls += ["shuffle()"] * node.HasField("shuffle")
+    return ".".join(calls + [f"{Stage.Kind.Name(stage.kind).lower()}({stage.name})" for stage in node.stages])
 
 
 def frozen(pipeline: Pipeline) -> Pipeline:

@@ -2,27 +2,34 @@
 
 import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO
 
-from towerfeed._arguments import whole_number
+from towerfeed._arguments import by_field, scalar, whole_number
 from towerfeed._pipeline import Pipeline
+from towerfeed._shipping import pack_code
 from towerfeed_protos import limits
-from towerfeed_protos.errors import UsageError, printable
+from towerfeed_protos.errors import UsageError
+from towerfeed_protos.tree import is_url
 from towerfeed_protos.v1 import pipeline_pb2
 from towerfeed_protos.v1.pipeline_pb2 import FixedLength, Source
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def read_tfrecords(shards: Paths, *, skip_bad_records: int = 0) -> Pipeline:
+def read_tfrecords(shards: Paths, *, split: str | None = None, skip_bad_records: int = 0) -> Pipeline:
     """Reads the records of TFRecord files, plain, GZIP or ZLIB, in the sorted order of their paths.
 
     Args:
-        shards: A file, a folder or a glob, or a list of them.
+        shards: A file, a folder, a glob or `name@128`, as a path or a URL; or a list of them.
+        split: Of a TFDS folder, such as "train" or "train+validation".
         skip_bad_records: How many records an epoch may pass over because they fail a checksum or make a function raise.
     """
-    return source(shards, skip_bad_records, format=Source.TFRECORD)
+    if split is not None and not (isinstance(split, str) and re.fullmatch(r"[\w.-]+( *\+ *[\w.-]+)*", split)):
+        raise UsageError(
+            f"split takes whole splits, such as 'train+validation', not {split!r}. For a part, use take()."
+        )
+    return source(shards, skip_bad_records, format=Source.TFRECORD, splits=re.findall(r"[^ +]+", split or ""))
 
 
 def read_lines(shards: Paths, *, skip_header_lines: int = 0, skip_bad_records: int = 0) -> Pipeline:
@@ -79,6 +86,59 @@ def read_files(shards: Paths, *, with_paths: bool = False, skip_bad_records: int
     return source(shards, skip_bad_records, format=Source.FILES, with_paths=bool(with_paths))
 
 
+def read_parquet(
+    shards: Paths,
+    columns: Sequence[str] | None = None,
+    *,
+    fill: Mapping[str, Any] | None = None,
+    skip_bad_records: int = 0,
+) -> Pipeline:
+    """Reads the rows of Parquet files as dicts. A null is NaN, "" or an empty list; among integers, a bad record.
+
+    Args:
+        shards: As for `read_tfrecords`.
+        columns: All by default. A struct's fields are called "struct.field".
+        fill: What stands in for a null instead, by column.
+        skip_bad_records: As for `read_tfrecords`.
+    """
+    if not isinstance(fill, Mapping | None):
+        raise UsageError(f"fill must be a dict by column, not {fill!r}.")
+    fields = _names("columns", columns)
+    return source(shards, skip_bad_records, format=Source.PARQUET, fields=fields, fill=by_field(fill, scalar))
+
+
+def read_webdataset(shards: Paths, members: Sequence[str] | None = None, *, skip_bad_records: int = 0) -> Pipeline:
+    """Reads the samples of tar files, plain or GZIP, as dicts of bytes by extension, and the key as "__key__".
+
+    Args:
+        shards: As for `read_tfrecords`.
+        members: The extensions to keep. A sample that lacks one is a bad record. All that a sample has by default.
+        skip_bad_records: As for `read_tfrecords`.
+    """
+    fields = [name.lower().removeprefix(".") for name in _names("members", members)]
+    return source(shards, skip_bad_records, format=Source.WEBDATASET, fields=fields)
+
+
+def read(shards: Paths, format: Callable[[BinaryIO], Iterable[bytes | str]], *, skip_bad_records: int = 0) -> Pipeline:
+    """Reads shards of your own format. Each is run through it once on a host, into the cache, and read from there.
+
+    Args:
+        shards: As for `read_tfrecords`.
+        format: Takes an open shard, and yields its records: the same ones every time.
+        skip_bad_records: As for `read_tfrecords`.
+    """
+    if not callable(format):
+        raise UsageError(f"format must be a function that takes an open file and yields its records, not {format!r}.")
+    return source(shards, skip_bad_records, format=Source.CUSTOM, code=pack_code([format]))
+
+
+def _names(what: str, given: Sequence[str] | None) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
+    if given is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise UsageError(f"{what} must be a list of names, not {given!r}.")
+    return list(dict.fromkeys(names))
+
+
 def source(shards: Paths, skip_bad_records: int, **fields: Any) -> Pipeline:
     try:
         given = [shards] if isinstance(shards, str | bytes | os.PathLike) else list(shards)
@@ -87,11 +147,9 @@ def source(shards: Paths, skip_bad_records: int, **fields: Any) -> Pipeline:
         raise UsageError(f"Shards are a path, a folder, a glob or a list of them, not {shards!r}.") from None
     if not patterns or not all(patterns):
         raise UsageError(f"No shards were given: {given!r}. Pass a path, a folder, a glob or a list of them.")
-    if url := next((pattern for pattern in patterns if re.match(rb"\w+://", pattern)), None):
-        raise UsageError(f"{printable(url)} is a URL. Mount the storage on the workers' hosts, and give its path.")
     spec = Source(
         patterns=patterns,
-        directory=b"" if all(map(os.path.isabs, patterns)) else os.getcwdb(),
+        directory=b"" if all(os.path.isabs(path) or is_url(path) for path in patterns) else os.getcwdb(),
         skip_bad_records=whole_number("skip_bad_records", skip_bad_records, 0, limits.SKIPPED_RECORDS_MAX),
         **fields,
     )

@@ -13,6 +13,7 @@ FORMAT = 1
 State = Mapping[str, Any] | str | bytes
 
 _FINGERPRINT_FIELDS = ("seed", "stages", "shards", "records", "names", "sizes", "content")
+_OPTIONAL_FIELDS = ("examples", "records", "phase")  # left out where they are 0
 
 
 def fingerprint_fields(fingerprint: Fingerprint) -> dict[str, Any]:
@@ -25,10 +26,13 @@ def to_dict(fingerprint: Mapping[str, Any], position: Position) -> dict[str, Any
         "fingerprint": dict(fingerprint),
         "epoch": position.epoch,
         "step": position.step,
-        "cursors": [{"epoch": position.epoch, "window": 0, "record": position.record, "example": position.example}],
-        "taken": 0,
+        "cursors": [
+            {"epoch": cursor.turn, "window": cursor.window, "record": cursor.record, "example": cursor.example}
+            for cursor in position.cursors
+        ],
+        "taken": position.taken,
         "skipped": position.skipped,
-        **({"examples": position.examples} if position.examples else {}),
+        **{name: value for name in _OPTIONAL_FIELDS if (value := getattr(position, name))},
     }
 
 
@@ -44,24 +48,18 @@ def from_dict(state: State) -> tuple[Fingerprint, Position]:
                 f"The state has format {fields['format']}, and this release of towerfeed reads format {FORMAT}. "
                 "Resume with the release that wrote it, or a later one."
             )
-        (cursor,) = fields["cursors"]
-        if (
-            _number(cursor, "window")
-            or _number(fields, "taken")
-            or _number(cursor, "epoch") != _number(fields, "epoch")
-        ):
-            raise ValueError("its cursor does not fit this pipeline")
         stored = {name: fields["fingerprint"][name] for name in _FINGERPRINT_FIELDS}
         if None in stored.values():
             raise ValueError("its fingerprint is incomplete")
-        position = Position(
-            epoch=_number(fields, "epoch"),
-            step=_number(fields, "step"),
-            record=_number(cursor, "record"),
-            example=_number(cursor, "example"),
-            skipped=_number(fields, "skipped"),
-            examples=_number(fields, "examples") if "examples" in fields else 0,
-        )
+        numbers = ["epoch", "step", "taken", "skipped", *(name for name in _OPTIONAL_FIELDS if name in fields)]
+        position = Position()
+        for name in numbers:
+            setattr(position, name, _number(fields, name))
+        for cursor in fields["cursors"]:
+            turn, window, record, example = (_number(cursor, name) for name in ("epoch", "window", "record", "example"))
+            position.cursors.add(turn=turn, window=window, record=record, example=example)
+        if not position.cursors:
+            raise ValueError("it has no cursor")
         return Fingerprint(**stored), position
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error

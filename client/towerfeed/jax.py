@@ -1,5 +1,6 @@
 """Feeds JAX. It loads neither TensorFlow nor Ray."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,10 +44,10 @@ class Sharded:
         return self._steps.epoch()
 
     def _stage(self, step: Assembly) -> Callable[[], Batch]:
-        towers = ([*arrays, mask] for arrays, mask in map(step.tower, range(len(self._devices))))
-        paths = [*step.form.structure.paths(), "mask"]
-        *leaves, mask = map(self._shard, paths, zip(*towers, strict=True))
-        return lambda: step.batch(Batch, step.form.structure.pack(leaves), mask)
+        towers = map(step.tower, range(len(self._devices)))
+        paths = itertools.chain(step.form.structure.paths(), itertools.repeat(""))  # lengths and the mask always fit
+        leaves = list(map(self._shard, paths, zip(*towers, strict=True)))
+        return lambda: step.batch(leaves)
 
     def _shard(self, path: str, slices: Sequence[Array]) -> Any:
         first = slices[0]

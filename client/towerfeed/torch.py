@@ -12,7 +12,6 @@ from towerfeed._batch import Batch
 from towerfeed._feed import Feed, require_feed
 from towerfeed._lookahead import Lookahead
 from towerfeed_protos.errors import UsageError
-from towerfeed_protos.structure import flatten
 from towerfeed_protos.tensors import Array
 
 __all__ = ["FeedDataset"]
@@ -59,10 +58,8 @@ class FeedDataset(torch.utils.data.IterableDataset[Batch]):
             warnings.warn("The feed has no epoch left. Pass a larger epochs=, or None, to service.feed.", stacklevel=2)
 
     def _stage(self, step: Assembly) -> Callable[[], Batch]:
-        data, mask = step.whole()
-        structure, arrays = flatten(data)
         stream, device = self._stream, self._device
-        leaves = [array if array.dtype == object else _tensor(array) for array in (*arrays, mask)]
+        leaves = [array if array.dtype == object else _tensor(array) for array in step.whole()]
         with torch.cuda.stream(stream):  # which does nothing for None
             for index, leaf in enumerate(leaves):
                 if isinstance(leaf, torch.Tensor):
@@ -76,7 +73,7 @@ class FeedDataset(torch.utils.data.IterableDataset[Batch]):
                 for leaf in leaves:
                     if isinstance(leaf, torch.Tensor):
                         leaf.record_stream(computing)  # or a later copy could get its memory while it is being read
-            return step.batch(Batch, structure.pack(leaves[:-1]), leaves[-1])
+            return step.batch(leaves)
 
         return ready
 

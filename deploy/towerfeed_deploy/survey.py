@@ -1,6 +1,7 @@
 """Goes through shards in this process, with the workers' own readers, for `towerfeed inspect`."""
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _BAD_KEPT_MAX = 100_000
 
 @dataclass
 class ShardFacts:
+    listed: Shard
     path: bytes
     size_bytes: int
     compression: str = "unknown"
@@ -39,7 +41,7 @@ class ShardFacts:
 class Survey:
     def __init__(self, source: Source) -> None:
         listed = reading(source.patterns[0], functools.partial(list_shards, source))
-        self.shards = [ShardFacts(shard.path, shard.size_bytes) for shard in listed]
+        self.shards = [ShardFacts(shard, shard.path, shard.size_bytes) for shard in listed]
         self.size_bytes = sum(shard.size_bytes for shard in listed)
         self.bad: list[str] = []
         self.bad_count = 0
@@ -72,23 +74,28 @@ class Survey:
         sampled = np.linspace(0, facts.records - 1, min(facts.records, max(1, int(room * part)))).astype(np.int64)
         numbers = np.arange(facts.records) if verify else sampled
         numbers = np.append(numbers, facts.records) if index.damage else numbers
-        records = Records(
-            self._source, [Shard(path=facts.path, records=index.records, digest=index.digest)], store, None
-        )
+        facts.listed.records, facts.listed.digest = index.records, index.digest
+        records = Records(format_of(self._source), [facts.listed], store, None)
         at_once = max(1, min(_READ_RECORDS, _READ_BYTES // max(facts.most_bytes, 1)))
         for start in range(0, len(numbers), at_once):
             some = numbers[start : start + at_once]
-            (data,), bad, _ = records.read(some)
-            for place in sorted(bad):
-                self._note(bad[place])
-            wanted = np.flatnonzero(np.isin(some, sampled)).tolist()
-            yield (start + len(some)) / len(numbers), [data[place] for place in wanted if place not in bad]
+            found = records.read(np.zeros_like(some), some)
+            for place in sorted(found.bad):
+                self._note(found.bad[place])
+            sample = [
+                record
+                for part in found.parts
+                for record in np.asarray(part.columns[0])[np.isin(some[part.which], sampled)]
+            ]
+            yield (start + len(some)) / len(numbers), sample
 
     def _index(self, facts: ShardFacts, store: Store) -> Index:
-        with ShardFile(facts.path, format_of(self._source)) as file, open(facts.path, "rb") as raw:
+        with ShardFile(facts.listed, format_of(self._source)) as file:
+            with store.raw(file) as raw:
+                head = os.pread(raw, 2, 0)
             index = store.index(file)
-            facts.compression = "none" if not index.compressed else "GZIP" if raw.read(2) == GZIP_MAGIC else "ZLIB"
-            return index
+        facts.compression = "none" if not index.compressed else "GZIP" if head == GZIP_MAGIC else "ZLIB"
+        return index
 
     def _note(self, error: Exception) -> None:
         self.bad_count += 1

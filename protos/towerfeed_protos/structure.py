@@ -40,6 +40,13 @@ class Structure(NamedTuple):
         keys = self.keys or range(len(self.children))
         return [p for key, child in zip(keys, self.children, strict=True) for p in child.paths(f"{prefix}[{key!r}]")]
 
+    def fields(self) -> list[tuple[str | int, ...]]:
+        """The keys or indexes that lead to each leaf."""
+        if self.kind == _Kind.LEAF:
+            return [()]
+        keys = self.keys or range(len(self.children))
+        return [(key, *rest) for key, child in zip(keys, self.children, strict=True) for rest in child.fields()]
+
     def to_proto(self) -> rows_pb2.Structure:
         return rows_pb2.Structure(
             kind=_Kind.Kind.Name(self.kind),
@@ -99,5 +106,5 @@ def describe_difference(expected: rows_pb2.ElementSpec, found: rows_pb2.ElementS
         return f"{path} has dtype {now.dtype}, but {before.dtype} in earlier rows. Cast it to one dtype in a map."
     return (
         f"{path} has shape {tuple(now.shape)}, but {tuple(before.shape)} in earlier rows. "
-        "Resize, crop or pad it to one shape in a map."
+        "Resize, crop or pad it to one shape in a map, or use padded_batch."
     )

@@ -3,12 +3,12 @@
 import importlib
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.v1.rows_pb2 import Column
 
 Array = NDArray[Any]
@@ -46,8 +46,8 @@ def is_packed(column: Column) -> bool:
 
 
 def row_bytes(column: Column) -> int:
-    """Of one row in memory. A string counts as its pointer."""
-    return math.prod(column.shape) * numpy_dtype(column.dtype).itemsize
+    """Of one row in memory. A string counts as its pointer, and an axis that varies as empty."""
+    return math.prod(max(size, 0) for size in column.shape) * numpy_dtype(column.dtype).itemsize
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -56,13 +56,11 @@ def raw_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def pack(column: Column, rows: Array | Sequence[Array]) -> bytes:
+def pack(column: Column, rows: Array | Ragged) -> bytes:
     parts: list[Any] = []
-    if -1 in column.shape:
-        parts.append(np.array([row.shape for row in rows], "<i8").tobytes())
-        values = np.concatenate([row.reshape(-1) for row in rows])
-    else:
-        values = np.asarray(rows).reshape(-1)
+    if isinstance(rows, Ragged):
+        parts.append(rows.shapes.astype("<i8").tobytes())
+    values = rows.values if isinstance(rows, Ragged) else rows.reshape(-1)
     if column.dtype == STRING:
         strings = values.tolist()
         parts += [np.fromiter(map(len, strings), "<i8", len(strings)).tobytes(), *strings]
@@ -71,24 +69,15 @@ def pack(column: Column, rows: Array | Sequence[Array]) -> bytes:
     return b"".join(parts)
 
 
-def unpack(column: Column, count: int, packed: memoryview) -> Array:
-    """Gives `count` rows: an array of strings, or an object array of arrays where the shape varies."""
+def unpack(column: Column, count: int, packed: memoryview) -> Array | Ragged:
     shape = tuple(column.shape)
     if -1 not in shape:
         return _unpack_values(column, count * math.prod(shape), packed).reshape(count, *shape)
     sizes, packed = _take_sizes(packed, count * len(shape))
-    shapes = [sizes[start : start + len(shape)] for start in range(0, len(sizes), len(shape))]
-    if any(want not in (-1, got) for row in shapes for want, got in zip(shape, row, strict=True)):
-        raise FrameError(f"a row does not have shape {shape}")
-    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    values = _unpack_values(column, ends[-1], packed)
-    rows = np.empty(count, object)
-    try:
-        for index, row_shape in enumerate(shapes):
-            rows[index] = values[ends[index] : ends[index + 1]].reshape(row_shape)
-    except ValueError as error:
-        raise FrameError(str(error)) from error
-    return rows
+    shapes = np.array(sizes, np.int64).reshape(count, len(shape))
+    if ((shapes != shape) & (np.array(shape) != -1)).any() or shapes.prod(1, float).sum() > len(packed):
+        raise FrameError(f"the rows do not have shape {shape}, or their values are missing")
+    return Ragged(_unpack_values(column, int(shapes.prod(1).sum()), packed), shapes)
 
 
 def _unpack_values(column: Column, count: int, packed: memoryview) -> Array:

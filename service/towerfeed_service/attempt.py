@@ -2,19 +2,32 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from towerfeed_protos.errors import Error, PeerError, StateError, printable, to_failure
+from towerfeed_protos import tree
+from towerfeed_protos.errors import Error, PeerError, printable, to_failure
 from towerfeed_protos.limits import check_step_bytes
-from towerfeed_protos.passes import ENDLESS
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.tensors import row_bytes
-from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Leave, LoadTask, Plan, Roster, SkippedRecord, Stop, Task
-from towerfeed_protos.v1.pipeline_pb2 import Stage
+from towerfeed_protos.v1.coordinator_pb2 import (
+    JobStatus,
+    Leave,
+    LoadTask,
+    Plan,
+    Roster,
+    ShardList,
+    SkippedRecord,
+    Stop,
+    Task,
+)
+from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Stage
 from towerfeed_service.backlog import Backlog, Offer
-from towerfeed_service.catalog import Catalog, check_same_stream
+from towerfeed_service.blocks import Blocks
+from towerfeed_service.catalog import Catalog
+from towerfeed_service.course import Course
+from towerfeed_service.fingerprint import check_same_stream, fingerprint
 from towerfeed_service.gathering import Joiner
-from towerfeed_service.ledger import Ledger
+from towerfeed_service.ledger import Ledger, block_size
 from towerfeed_service.outbox import Outbox
 from towerfeed_service.pace import Pace
 from towerfeed_service.ranks import Ranks
@@ -27,8 +40,9 @@ _WARNINGS_MAX = 100
 
 
 class Attempt:
-    # These three exist once `planned` is true.
+    # These exist once `planned` is true.
     ledger: Ledger
+    steps: Ledger | Blocks  # what cuts the steps
     backlog: Backlog
     load: Errand
 
@@ -40,7 +54,7 @@ class Attempt:
         self.join = joiners[0].join
         self.name = self.join.job or id
         self.ranks = Ranks(joiners, outbox, addresses)
-        self.catalog = Catalog(self.join.pipeline)
+        self.catalog = Catalog(self.join.pipeline, self.join.seed, self.warn_once)
         self.sizing = Sizing(self.join.chunk_records)
         self.pace = Pace()
         self.planned = False
@@ -70,29 +84,30 @@ class Attempt:
     @property
     def starved(self) -> bool:
         """Whether the slowest rank's next step is not cut."""
-        return self.ledger.step <= self.ranks.slowest.received
+        return self.steps.step <= self.ranks.slowest.received
 
     def plan(self, incarnation: int) -> None:
         """Starts the stream, once the catalog is complete."""
         join, pipeline = self.join, self.join.pipeline
-        fingerprint = self.catalog.fingerprint(join.seed)
+        tracks = self.catalog.tracks
+        if empty := next((track for track in tracks if not track.window_shards and not track.records), None):
+            raise empty.empty()
+        plan = Plan(incarnation=incarnation, fingerprint=fingerprint(pipeline, join.seed, tracks))
         if self._stored:
-            check_same_stream(self._stored, fingerprint)
+            check_same_stream(self._stored, plan.fingerprint)
         epochs = join.epochs if join.HasField("epochs") else None
-        self.ledger = Ledger(pipeline, fingerprint.records, self._start, epochs, self._ids)
-        records, examples_max = self.ledger.passes.epoch_records, pipeline.extent.epoch_examples or ENDLESS
-        if self._start.record >= records or self._start.examples >= examples_max:
-            raise StateError(f"The state stands at record {self._start.record} of {records}: it was altered.")
-        self.backlog = Backlog(self.ledger, self.sizing)
-        load = LoadTask(pipeline=pipeline, seed=join.seed, shards=self.catalog.shards)
+        self.steps = self.ledger = Ledger(
+            pipeline, Course(pipeline, tracks, self._start, epochs), self._start, epochs, self._ids
+        )
+        if pipeline.HasField("blocks"):
+            self.steps = Blocks(pipeline, join.seed, self._start, self.ledger)
+        self.backlog = Backlog(self.ledger, self.steps, self.sizing)
+        lists = [ShardList(shards=shards) for track in tracks for shards in track.shards]
+        load = LoadTask(pipeline=pipeline, seed=join.seed, shards=lists)
         self.load = Errand(task=Task(load=load), doing="loading the pipeline's functions")
         self.planned = True
-
-        plan = Plan(incarnation=incarnation, fingerprint=fingerprint)
-        kinds = {stage.kind for stage in pipeline.stages}
-        if records < ENDLESS and not pipeline.source.skip_bad_records and not kinds & {Stage.FILTER, Stage.UNBATCH}:
-            full, rest = divmod(records, pipeline.batch_size)
-            plan.steps_per_epoch = full + bool(rest and not pipeline.drop_remainder)
+        if (steps := _steps_per_epoch(pipeline, tracks[0].pass_records)) is not None:
+            plan.steps_per_epoch = steps
         for update in self.ranks.updates():
             update.plan.CopyFrom(plan)
 
@@ -101,27 +116,27 @@ class Attempt:
         self.ranks.settle()
         if not self.planned:
             return []
-        ledger = self.ledger
-        while ledger.step < self.ranks.gate and not self._stopped_by(ledger.step) and (step := ledger.cut()):
-            if not self._spec_sent and ledger.spec:
+        steps = self.steps
+        while steps.step < self.ranks.gate and not self._stopped_by(steps.step) and (step := steps.cut()):
+            if not self._spec_sent and self.ledger.spec:
                 self._spec_sent = True
                 for update in self.ranks.updates():
-                    update.spec.CopyFrom(ledger.spec)
+                    update.spec.CopyFrom(self.ledger.spec)
             self._unreceived_epochs.append(step.epoch)
-            self.ranks.deal(step)
+            self.ranks.deal(step, self.backlog.live)
         self._report_skipped()
         self._check_step_bytes()
-        if ledger.finished or ledger.error:
-            self._stop(ledger.step, ledger.error)
-        while len(self._unreceived_epochs) > max(0, ledger.step - self.ranks.slowest.received):
+        if steps.finished or steps.error:
+            self._stop(steps.step, steps.error)
+        while len(self._unreceived_epochs) > max(0, steps.step - self.ranks.slowest.received):
             self._unreceived_epochs.popleft()
-        retired = ledger.retire(self.ranks.slowest.received)
+        retired = steps.retire(self.ranks.slowest.received)
         for chunk in retired:
             del self.backlog.live[chunk.id]
         return retired
 
-    def offer(self, workers: int) -> Offer | None:
-        return self.backlog.offer(self.starved, not self._stopped_by(self.ledger.step), workers)
+    def offer(self, workers: int, placeable: Callable[[Chunk], bool]) -> Offer | None:
+        return self.backlog.offer(self.starved, not self._stopped_by(self.steps.step), workers, placeable)
 
     def leave(self, rank: int, leave: Leave) -> None:
         self.ranks.remove(rank)
@@ -174,9 +189,9 @@ class Attempt:
         )
         self.pace.describe(status)
         if self.planned:
-            last = self.join.epochs - 1 if self.join.epochs else self.ledger.planned[0]
-            status.enqueue_epoch = min(self.ledger.planned[0], last)
-            status.dequeue_epoch = min(next(iter(self._unreceived_epochs), self.ledger.epoch), last)
+            last = self.join.epochs - 1 if self.join.epochs else self.ledger.course.epoch
+            status.enqueue_epoch = min(self.ledger.course.epoch, last)
+            status.dequeue_epoch = min(next(iter(self._unreceived_epochs), self.steps.epoch), last)
         return status
 
     def _stopped_by(self, step: int) -> bool:
@@ -200,8 +215,9 @@ class Attempt:
         if spec is None:
             return
         rows = Shares(join.pipeline.batch_size, join.world_size, join.towers).tower_rows * join.towers
-        # Strings have no size in advance. What waits in the ledger is at most a step and the one after it.
-        seen_bytes = self.ledger.waiting_bytes // (2 * join.world_size)
+        # Strings have no size in advance. What waits in the ledger is at most a step or a block, and the next.
+        held_steps = 2 * max(1, block_size(join.pipeline) // join.pipeline.batch_size)
+        seen_bytes = self.ledger.waiting_bytes // (held_steps * join.world_size)
         try:
             check_step_bytes(max(seen_bytes, 0 if self._spec_sent else rows * sum(map(row_bytes, spec.columns))))
         except Error as error:
@@ -215,3 +231,15 @@ class Attempt:
             self._skipped.append(skipped)
             self.warn(f"Skipped in epoch {skipped.epoch}: {skipped.reason}")
         self.ledger.skipped.clear()
+
+
+def _steps_per_epoch(pipeline: Pipeline, pass_records: int) -> int | None:
+    kinds = {stage.kind for node in tree.nodes(pipeline) for stage in node.stages}
+    if pipeline.weights or not pass_records or tree.skips_max(pipeline) or kinds & {Stage.FILTER, Stage.UNBATCH}:
+        return None
+    extent = pipeline.extent
+    records = min(
+        tree.ENDLESS if extent.endless else pass_records * (extent.passes or 1), extent.epoch_records or tree.ENDLESS
+    )
+    full, rest = divmod(records, pipeline.batch_size)
+    return full + bool(rest and not pipeline.drop_remainder) if records < tree.ENDLESS else None

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from towerfeed_protos import passes
+from google.protobuf.message import Message
+
+from towerfeed_protos import tree
 from towerfeed_protos.errors import Error, PeerError, printable
 from towerfeed_protos.v1.coordinator_pb2 import JobStatus, Join
 from towerfeed_protos.v1.pipeline_pb2 import Source, Stage
@@ -23,28 +25,36 @@ class Joiner:
 
 
 def _stages(join: Join) -> str:
-    names = [f"{Stage.Kind.Name(stage.kind).lower()}({stage.name})" for stage in join.pipeline.stages]
-    return f"[{', '.join(['shuffle()'] * join.pipeline.HasField('shuffle') + names)}]"
+    names = []
+    for node in tree.nodes(join.pipeline):
+        names += [f"{'mix' if node.weights else 'zip'}({list(node.names)}, {list(node.weights)}, {node.lead})"] * bool(
+            node.parts
+        )
+        names += [f"shuffle({_flat(node.shuffle)})"] * node.HasField("shuffle")
+        names += [f"{Stage.Kind.Name(stage.kind).lower()}({stage.name})" for stage in node.stages]
+    return f"[{', '.join(names)}]"
 
 
 def _files(join: Join) -> str:
-    source = join.pipeline.source
-    return repr(sorted(printable(os.path.normpath(os.path.join(source.directory, path))) for path in source.patterns))
+    def whole(source: Source, path: bytes) -> str:
+        return printable(path if tree.is_url(path) else os.path.normpath(os.path.join(source.directory, path)))
+
+    return ", ".join(repr(sorted(whole(s, path) for path in s.patterns)) for s in tree.sources(join.pipeline))
 
 
 def _format(join: Join) -> str:
-    source = Source()
-    source.CopyFrom(join.pipeline.source)
-    for name in ("patterns", "directory"):
-        source.ClearField(name)
-    return f"[{' '.join(str(source).split())}]"
+    unlike = ("patterns", "directory", "code")
+    return repr([{f.name: v for f, v in s.ListFields() if f.name not in unlike} for s in tree.sources(join.pipeline)])
 
 
 def _state(join: Join) -> str:
     if not join.HasField("fingerprint"):
         return "none"
-    at, stream = join.position, " ".join(str(join.fingerprint).split())
-    return f"epoch {at.epoch}, step {at.step}, record {at.record}, example {at.example} ({stream})"
+    return f"epoch {join.position.epoch}, step {join.position.step} ({_flat(join.position)}; {_flat(join.fingerprint)})"
+
+
+def _flat(message: Message) -> str:
+    return " ".join(str(message).split())
 
 
 _TERMS: dict[str, Callable[[Join], object]] = {
@@ -55,10 +65,12 @@ _TERMS: dict[str, Callable[[Join], object]] = {
     "towers": lambda join: join.towers,
     "epochs": lambda join: join.epochs if join.HasField("epochs") else None,
     "the files": _files,
-    "skip_bad_records": lambda join: join.pipeline.source.skip_bad_records,
+    "skip_bad_records": lambda join: tree.skips_max(join.pipeline),
     "how the files are read": _format,
     "the stages": _stages,
-    "take and repeat": lambda join: passes.describe(join.pipeline.extent),
+    "take and repeat": lambda join: [tree.describe_extent(node.extent) for node in tree.nodes(join.pipeline)],
+    "the padding": lambda join: join.pipeline.HasField("padding") and _flat(join.pipeline.padding),
+    "the blocks": lambda join: _flat(join.pipeline.blocks),
 }
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ _log = logging.getLogger(__name__)
 _SHUN_S = 300
 _SLOW_FACTOR = 4
 _RACES_LOST_MAX = 3
+_BACKGROUND_MAX = 4  # on each worker
 
 
 @dataclass
@@ -68,8 +70,16 @@ class Leases:
         hungry = dict(self.accounts)
         while hungry and self._free:
             attempt = min(hungry, key=lambda attempt: hungry[attempt].busy_s)
-            if not self._grant_next(attempt, now):
+            try:
+                granted = self._grant_next(attempt, now)
+            except Error as error:
+                attempt.fail(error)
+                granted = False
+            if not granted:
                 del hungry[attempt]
+        for attempt in self.accounts:  # last, since planning is what asks for windows
+            while attempt.catalog.background and self._grant_background(attempt):
+                pass
         # An attempt that had nothing to ask for saves up no claim on the pool.
         floor_s = min((account.busy_s for account in hungry.values()), default=None)
         for attempt, account in self.accounts.items():
@@ -80,37 +90,46 @@ class Leases:
         """Leases a straggler's chunk to a second worker. The first result wins."""
         others = [w for w in self._usable(attempt) if w.loaded.get(attempt) and w.id not in chunk.workers]
         if others:
-            self._grant(min(others, key=lambda worker: len(worker.leases)), attempt, chunk, now)
+            self._grant(
+                min(others, key=lambda worker: (worker.hello.cache != chunk.cache, len(worker.leases))),
+                attempt,
+                chunk,
+                now,
+            )
 
     def finish(self, worker: Worker, result: TaskResult, now: float) -> None:
-        lease = next((lease for lease in worker.leases if lease.id == result.task), None)
-        if lease is None:
+        work: Work
+        if lease := next((lease for lease in worker.leases if lease.id == result.task), None):
+            self._end(worker, lease, now)
+            attempt, work = lease.attempt, lease.work
+        elif result.task in worker.background:
+            attempt, work = worker.background.pop(result.task)
+        else:
             return
-        self._end(worker, lease, now)
-        attempt, work = lease.attempt, lease.work
         if attempt not in self.accounts:
             return  # its chunks were released when it was removed
-        self.accounts[attempt].busy_s += result.seconds - lease.expected_s
+        self.accounts[attempt].busy_s += result.seconds - lease.expected_s if lease else 0
         for warning in result.warnings:
             attempt.warn_once(warning)
         try:
             if result.HasField("failure"):
                 raise from_failure(result.failure)
-            if isinstance(work, Chunk):
+            if lease and isinstance(work, Chunk):
                 self._finish_chunk(worker, lease, work, result)
-            elif attempt.planned:
-                worker.loaded[attempt], work.strikes = True, 0
-            elif isinstance(work, Errand):
-                attempt.catalog.answer(work, result.shards.shards, len(self.workers))
-                if attempt.catalog.complete:
+            elif isinstance(work, Errand) and work.done:
+                attempt.catalog.workers = len(self.workers)
+                work.done(result.shards.shards, worker.hello)
+                if not attempt.planned and attempt.catalog.complete:
                     attempt.plan(self._incarnation)
+            else:
+                worker.loaded[attempt], work.strikes = True, 0
         except Error as error:
             attempt.fail(error)
 
     def awaited(self) -> set[Worker]:
         """The workers that are making what some job's next step needs."""
-        heads = [a.ledger.pending[0] for a in self.accounts if a.planned and a.starved and a.ledger.pending]
-        return {self.workers[id] for chunk in heads for id in chunk.workers}
+        heads = [a.ledger.pending[0][1] for a in self.accounts if a.planned and a.starved and a.ledger.pending]
+        return {self.workers[id] for chunks in heads for chunk in chunks for id in chunk.workers}
 
     def drain(self, worker: Worker, now: float) -> None:
         if worker.drain_deadline is None:
@@ -151,6 +170,9 @@ class Leases:
             if lease.sent and (index == 0 or strikes == 1):
                 lease.work.strikes = max(lease.work.strikes, lease.strikes + strikes)
             self._put_back(worker, lease.attempt, lease.work)
+        for attempt, errand in worker.background.values():
+            errand.strikes += bool(strikes) and not worker.leases  # or a record may have been the cause
+            self._put_back(worker, attempt, errand)
 
     def _put_back(self, worker: Worker, attempt: Attempt, work: Work) -> None:
         if attempt not in self.accounts:
@@ -161,8 +183,8 @@ class Leases:
                 attempt.backlog.put_back(work)
             elif isinstance(work, Errand) and work.strikes >= STRIKES_TO_FAIL:
                 raise PipelineError(f"Workers keep dying or hanging while {work.doing}; the last was {worker}.")
-            elif isinstance(work, Errand) and not attempt.planned:
-                attempt.catalog.todo.appendleft(work)
+            elif isinstance(work, Errand) and work.done:
+                attempt.catalog.queue(work, first=True)
         except Error as error:
             attempt.fail(error)
 
@@ -210,11 +232,11 @@ class Leases:
 
     def _grant_next(self, attempt: Attempt, now: float) -> bool:
         account = self.accounts[attempt]
-        if not attempt.planned:
-            if not attempt.catalog.todo or not (workers := self._usable(attempt)):
-                return False
+        if attempt.catalog.todo and (workers := self._usable(attempt)):
             self._grant(min(workers, key=lambda w: len(w.leases)), attempt, attempt.catalog.todo.popleft(), now)
             return True
+        if not attempt.planned:
+            return False
         if account.loads < len(self.workers):
             for worker in self._usable(attempt):
                 if attempt not in worker.loaded:
@@ -222,19 +244,51 @@ class Leases:
                     account.loads += 1
                     self._grant(worker, attempt, attempt.load, now)
                     return True
-        if not (offer := attempt.offer(len(self.workers))):
+        loaded = [worker for worker in self._usable(attempt) if worker.loaded.get(attempt)]
+        if not (offer := attempt.offer(len(self.workers), lambda chunk: bool(self._near(attempt, chunk, loaded)))):
             return False
         size_bytes = attempt.sizing.queued_bytes(offer.records)
         workers = [
             worker
-            for worker in self._usable(attempt)
-            if worker.loaded.get(attempt)
-            and (offer.urgent or worker.has_room(attempt, size_bytes, self._settings.queue_bytes_max))
+            for worker in (self._near(attempt, offer.chunk, loaded) if offer.chunk else loaded)
+            if offer.urgent or worker.has_room(attempt, size_bytes, self._settings.queue_bytes_max)
         ]
-        if workers:
-            worker = min(workers, key=lambda w: (len(w.leases), w.held_bytes[attempt]))
-            self._grant(worker, attempt, attempt.backlog.take(offer), now)
-        return bool(workers)
+        if not workers or not offer.chunk:
+            return bool(workers) and (attempt.backlog.plan(offer.records) or bool(attempt.catalog.todo))
+        attempt.backlog.take(offer.chunk)
+        self._grant(min(workers, key=lambda w: (len(w.leases), w.held_bytes[attempt])), attempt, offer.chunk, now)
+        return True
+
+    def _near(self, attempt: Attempt, chunk: Chunk, workers: list[Worker]) -> list[Worker]:
+        """A chunk waits for the host that has its shards, as long as that has a worker to wait for."""
+        if chunk.cache and any(worker.hello.cache == chunk.cache for worker in self._sound(attempt)):
+            return [worker for worker in workers if worker.hello.cache == chunk.cache]
+        return workers
+
+    def _sound(self, attempt: Attempt) -> Iterator[Worker]:
+        shunned = self.accounts[attempt].shunned
+        for worker in self.workers.values():
+            hanging = worker in self.stuck and isinstance(self.stuck[worker].work, Chunk)  # a load is always slow
+            if worker.drain_deadline is None and not hanging and worker.id not in shunned:
+                yield worker
+
+    def _grant_background(self, attempt: Attempt) -> bool:
+        """Gives each host a share of a window that fits its workers and, within that, the shards that it had before."""
+        errand = attempt.catalog.background[0]
+        workers = list(self._sound(attempt)) or [w for w in self.workers.values() if w.drain_deadline is None]
+        sizes = Counter(worker.hello.cache for worker in workers)
+        wanting = [
+            w for w in workers if errand.placed[w.hello.cache] * len(workers) < errand.siblings * sizes[w.hello.cache]
+        ]
+        chosen = [worker for worker in wanting if worker.hello.cache == errand.cache] or wanting or workers
+        if not (chosen := [worker for worker in chosen if len(worker.background) < _BACKGROUND_MAX]):
+            return False
+        worker = min(chosen, key=lambda worker: worker.last_background)
+        worker.last_background = id = next(self._ids)
+        worker.background[id] = attempt, attempt.catalog.background.popleft()
+        errand.placed[worker.hello.cache] += 1
+        self._outbox.worker(worker.id).tasks.add(id=id, job=attempt.number).MergeFrom(errand.task)
+        return True
 
     def _grant(self, worker: Worker, attempt: Attempt, work: Work, now: float) -> None:
         records = work.records if isinstance(work, Chunk) else 0
@@ -274,7 +328,7 @@ class Leases:
             self._free.pop(worker, None)
 
     def _chunk_task(self, chunk: Chunk) -> ChunkTask:
-        task = ChunkTask(chunk=chunk.id, epoch=chunk.epoch, start=chunk.start, stop=chunk.stop)
+        task = chunk.task()
         if chunk.strikes >= STRIKES_TO_FAIL and chunk.result is None:
             task.blame = (
                 "this record crashes each worker that runs it, or hangs it for over "

@@ -5,12 +5,18 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from towerfeed_protos.limits import LEAD_STEPS
+from towerfeed_protos.order import Numbers
 from towerfeed_protos.shares import Shares
-from towerfeed_protos.v1.coordinator_pb2 import Progress, RankUpdate
+from towerfeed_protos.v1.coordinator_pb2 import Manifest, Progress, RankUpdate
 from towerfeed_service.gathering import Joiner
-from towerfeed_service.ledger import Step
 from towerfeed_service.outbox import Outbox
+from towerfeed_service.steps import Piece, Step
+from towerfeed_service.work import Chunk
+
+_PIECE_ROWS_MIN = 16
 
 
 @dataclass
@@ -61,26 +67,25 @@ class Ranks:
             for update in self.updates():
                 update.slowest.CopyFrom(slowest)
 
-    def deal(self, step: Step) -> None:
-        starts = list(itertools.accumulate((piece.rows for piece in step.pieces), initial=0))
+    def deal(self, step: Step, chunks: Mapping[int, Chunk]) -> None:
+        sizes = [] if step.sizes is None else step.sizes.max(axis=0).tolist()
+        pieces = step.rows if isinstance(step.rows, list) else []
+        starts = list(itertools.accumulate((piece.rows for piece in pieces), initial=0))
         for number, rank in self.present.items():
             if step.after.step <= rank.received:
                 continue  # it had this step before the coordinator was restarted
             update = self._outbox.rank(rank.connection)
-            manifest = update.manifests.add(epoch=step.epoch, count=step.count, after=step.after)
+            manifest = update.manifests.add(epoch=step.epoch, count=step.count, after=step.after, sizes=sizes)
             row, *_, stop = self._shares.bounds(step.count, number)
             if row == stop:
                 row, stop = 0, 1
-            index = bisect.bisect_right(starts, row) - 1
-            while row < stop:
-                chunk, first, _ = step.pieces[index]
-                rows = min(stop, starts[index + 1]) - row
-                manifest.chunks.append(chunk.id)
-                manifest.workers.append(chunk.holder)
-                manifest.starts.append(first + row - starts[index])
-                manifest.counts.append(rows)
-                self._introduce(rank, update, chunk.holder)
-                row, index = row + rows, index + 1
+            if isinstance(step.rows, list):
+                _list_pieces(manifest, pieces, starts, row, stop)
+            else:
+                _list_rows(manifest, step.rows[row:stop])
+            for id in manifest.chunks:
+                manifest.workers.append(chunks[id].holder)
+                self._introduce(rank, update, chunks[id].holder)
 
     def announce_move(self, chunk: int, worker: int) -> None:
         for rank in self.present.values():
@@ -98,3 +103,30 @@ class Ranks:
         if worker and worker not in rank.workers:
             rank.workers.add(worker)
             update.workers[worker] = self._addresses[worker]
+
+
+def _list_pieces(manifest: Manifest, pieces: list[Piece], starts: list[int], row: int, stop: int) -> None:
+    index = bisect.bisect_right(starts, row) - 1
+    while row < stop:
+        rows = min(stop, starts[index + 1]) - row
+        manifest.chunks.append(pieces[index].chunk)
+        manifest.starts.append(pieces[index].start + row - starts[index])
+        manifest.counts.append(rows)
+        row, index = row + rows, index + 1
+
+
+def _list_rows(manifest: Manifest, pairs: Numbers) -> None:
+    """As pieces if those are long, since they need no copy. Otherwise as one list of rows for each chunk."""
+    ids, rows = pairs.T
+    firsts = np.flatnonzero(np.append(True, (np.diff(ids) != 0) | (np.diff(rows) != 1)))
+    if len(firsts) <= 1 + len(pairs) // _PIECE_ROWS_MIN:
+        manifest.starts.extend(rows[firsts].tolist())
+    else:
+        places = np.argsort(ids, kind="stable")
+        ids = ids[places]
+        firsts = np.flatnonzero(np.append(True, np.diff(ids) != 0))
+        manifest.starts.extend(firsts.tolist())
+        manifest.rows.extend(rows[places].tolist())
+        manifest.places.extend(places.tolist())
+    manifest.chunks.extend(ids[firsts].tolist())
+    manifest.counts.extend(np.diff(firsts, append=len(pairs)).tolist())

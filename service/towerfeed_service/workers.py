@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from towerfeed_protos.v1.coordinator_pb2 import Hello, WorkerStatus
 from towerfeed_service.attempt import Attempt
-from towerfeed_service.work import Chunk, Work
+from towerfeed_service.work import Chunk, Errand, Work
 
 _LEASES_MAX = 2  # one running and one at hand, so that the worker never waits for the coordinator
 _JOB_SHARE = 4  # a job may fill this part of a queue, so that a paused one leaves room for others
@@ -36,6 +36,8 @@ class Worker:
     drain_deadline: float | None = None
     races_lost: int = 0  # in a row
     chunks_done: int = 0
+    background: dict[int, tuple[Attempt, Errand]] = field(default_factory=dict)  # by task
+    last_background: int = 0  # the task, so that workers take turns
     idle_s: float = 0.0  # before `progressed`
     awaited_s: float = 0.0
 

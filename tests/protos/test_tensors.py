@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from towerfeed_protos import tensors
 from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.structure import Structure, flatten
 from towerfeed_protos.v1.rows_pb2 import Column
@@ -28,19 +29,21 @@ def test_rows_of_varying_shape_keep_their_shapes(dtype):
     rows = [
         row.astype("S").astype(object) if dtype == "string" else row.astype(tensors.numpy_dtype(dtype)) for row in rows
     ]
-    back = round_trip(Column(dtype=dtype, shape=[-1, 2]), rows)
-    assert [(row.shape, row.dtype, row.tolist()) for row in back] == [(r.shape, r.dtype, r.tolist()) for r in rows]
+    ragged = Ragged.concatenate([Ragged.of(row[None]) for row in rows])
+    back = round_trip(Column(dtype=dtype, shape=[-1, 2]), ragged[np.array([2, 1, 0])])
+    assert (back.shapes.tolist(), back.dtype) == ([[1, 2], [0, 2], [3, 2]], rows[0].dtype)
+    assert back.values.tolist() == [value for row in rows[::-1] for value in row.ravel().tolist()]
 
 
 @given(st.sampled_from(["string", "int32"]), st.sampled_from([[-1], [-1, 2], [-1, -1]]), st.data())
 def test_damaged_columns_are_refused_or_come_out_whole(dtype, shape, data):
     column = Column(dtype=dtype, shape=shape)
     row = np.full([2] * len(shape), b"ab" if dtype == "string" else 7, tensors.numpy_dtype(dtype))
-    packed = bytearray(tensors.pack(column, [row, row]))
+    packed = bytearray(tensors.pack(column, Ragged.of(np.stack([row, row]))))
     start = data.draw(st.integers(0, len(packed)))
     packed[start : start + data.draw(st.integers(0, 9))] = data.draw(st.binary(max_size=9))
     with contextlib.suppress(tensors.FrameError):
-        assert tensors.pack(column, list(tensors.unpack(column, 2, memoryview(packed)))) == packed
+        assert tensors.pack(column, tensors.unpack(column, 2, memoryview(packed))) == packed
 
 
 def test_a_structure_survives_the_wire():

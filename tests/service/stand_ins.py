@@ -55,9 +55,9 @@ class Worker:
         task = self._inbox.pop(0)
         result = TaskResult(task=task.id, seconds=seconds)
         if task.HasField("list"):
-            result.shards.shards.extend(Shard(path=b"/%d" % shard) for shard in range(2))
+            result.shards.shards.extend(Shard(path=b"/%d" % shard, size_bytes=1) for shard in range(2))
         elif task.HasField("index"):
-            records = len(self._data(task.index.source).counts[0])
+            records = len(self._data(task.index.sources[0]).counts[0])
             result.shards.shards.extend(
                 Shard(path=s.path, records=records * (s.path == b"/0")) for s in task.index.shards
             )
@@ -73,19 +73,20 @@ class Worker:
 
     def _compute(self, job, task, result):
         data, rows, over = self.jobs[job], [], False
-        if task.stop - task.start > 4 and task.start % 3 == 1:
+        (span,) = task.spans
+        if span.stop - span.start > 4 and span.start % 3 == 1:
             result.oversized = True
             return True
-        for offset, record in enumerate(range(task.start, task.stop)):
-            count = 0 if over else data.counts[task.epoch][record]
+        for offset, record in enumerate(range(span.start, span.stop)):
+            count = 0 if over else data.counts[span.turn][record]
             if count == KILLER and not task.blame:
                 return False
             if count in (BAD, KILLER) or task.blame:
-                failure = Failure(kind=Failure.DATA, message=f"{count} record {record} of epoch {task.epoch}")
+                failure = Failure(kind=Failure.DATA, message=f"{count} record {record} of epoch {span.turn}")
                 result.faults.add(offset=offset, record=record, failure=failure, skippable=not task.blame)
                 count, over = 0, len(result.faults) > data.skips_max
             result.counts.append(count)
-            rows += [(task.epoch, record, example) for example in range(count)]
+            rows += [(span.turn, record, example) for example in range(count)]
         if rows:
             self.held[task.chunk] = job, rows
             result.size_bytes = len(rows)

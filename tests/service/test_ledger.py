@@ -4,13 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, Fault
-from towerfeed_protos.v1.pipeline_pb2 import Extent, Failure, Pipeline, Position, Source
+from towerfeed_protos.v1.pipeline_pb2 import Cursor, Extent, Failure, Pipeline, Position, Source
+from towerfeed_service.course import Course, Window
 from towerfeed_service.ledger import Ledger
 
 BAD = None
-
-
-FIELDS = ["epoch", "step", "record", "example", "skipped", "examples"]
 
 
 def oracle(epochs, records, batch, drop, skips_max, take):
@@ -38,22 +36,37 @@ def oracle(epochs, records, batch, drop, skips_max, take):
     return steps, False
 
 
-def run(ledger, epochs, random):
+class OneWindow:
+    windows = 1
+
+    def __init__(self, records):
+        self._window = Window(records)
+
+    def window(self, turn, number):
+        return self._window
+
+    def release(self, turn, number):
+        pass
+
+
+def run(ledger, epochs, records, random):
     """Plans chunks of random sizes, and finishes them in a random order."""
-    steps, unfinished, made, retired = [], [], set(), set()
+    passes = len(epochs[0]) // records
+    steps, unfinished, made, retired = [], [], {}, set()
     while not ledger.finished and not ledger.error:
         if ledger.can_plan and (not unfinished or random.random() < 0.6):
-            unfinished.append(ledger.plan(random.choice([1, 1, 2, 3, 7, 100]), random.random()))
+            unfinished += ledger.plan(random.choice([1, 1, 2, 3, 7, 100]), random.random())
         elif unfinished:
             chunk = unfinished.pop(random.randrange(len(unfinished)))
-            made.add(chunk)
+            (span,) = chunk.task().spans
+            first = span.turn % passes * records + span.start
+            made[chunk.id] = chunk, range(first, first + chunk.records)
             if chunk.retired:
                 continue
             if chunk.records > 1 and random.random() < 0.1:
-                made.remove(chunk)
                 unfinished += ledger.split(chunk)
                 continue
-            counts = epochs[chunk.epoch][chunk.start : chunk.stop]
+            counts = epochs[span.turn // passes][first : first + chunk.records]
             failure = Failure(kind=Failure.DATA, message="bad")
             faults = [
                 Fault(offset=i, failure=failure, skippable=True) for i, count in enumerate(counts) if count is BAD
@@ -62,17 +75,19 @@ def run(ledger, epochs, random):
             ledger.record(chunk, ChunkResult(counts=counts, faults=faults))
         while step := ledger.cut():
             examples = []
-            for chunk, start, count in step.pieces:
-                assert chunk not in retired
-                counts = epochs[chunk.epoch]
-                rows = [(record, i) for record in range(chunk.start, chunk.stop) for i in range(counts[record] or 0)]
+            for id, start, count in step.rows:
+                assert made[id][0] not in retired
+                rows = [(record, i) for record in made[id][1] for i in range(epochs[step.epoch][record] or 0)]
                 examples += rows[start : start + count]
-            after = step.after
+            after, (cursor,) = step.after, step.after.cursors
             assert step.count == len(examples)
-            steps.append((step.epoch, examples, tuple(getattr(after, name) for name in FIELDS)))
+            record = (cursor.turn - after.epoch * passes) * records + cursor.record
+            steps.append(
+                (step.epoch, examples, (after.epoch, after.step, record, cursor.example, after.skipped, after.examples))
+            )
             retired.update(ledger.retire(after.step))
     if ledger.finished:
-        assert retired | set(ledger.retire(ledger.step)) == made | set(unfinished)
+        assert retired | set(ledger.retire(ledger.step)) == {chunk for chunk, _ in made.values()} | set(unfinished)
     return steps, ledger.error is not None
 
 
@@ -88,7 +103,9 @@ def test_steps_equal_the_oracles_from_the_start_and_from_any_state(data, records
     source, extent = Source(skip_bad_records=skips_max), Extent(passes=passes, epoch_examples=take)
     pipeline = Pipeline(batch_size=batch, drop_remainder=drop, source=source, extent=extent)
     steps, fails = oracle(epochs, records, batch, drop, skips_max, take)
-    for done, start in enumerate([(0,) * len(FIELDS)] + [after for _, _, after in steps]):
-        position = Position(**dict(zip(FIELDS, start, strict=True)))
-        ledger = Ledger(pipeline, records, position, len(epochs), itertools.count(1))
-        assert run(ledger, epochs, random) == (steps[done:], fails)
+    for done, (epoch, step, record, example, skipped, examples) in enumerate([(0,) * 6] + [s[2] for s in steps]):
+        cursor = Cursor(turn=epoch * passes + record // records, record=record % records, example=example)
+        start = Position(epoch=epoch, step=step, cursors=[cursor], skipped=skipped, examples=examples)
+        course = Course(pipeline, [OneWindow(records)], start, len(epochs))
+        ledger = Ledger(pipeline, course, start, len(epochs), itertools.count(1))
+        assert run(ledger, epochs, records, random) == (steps[done:], fails)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import urllib.request
 
@@ -17,14 +16,6 @@ from towerfeed_deploy.options import Options
 from towerfeed_workers import addresses
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [sock.getsockname()[1] for sock in sockets]
-    for sock in sockets:
-        sock.close()
-    return ports
-
-
 def test_every_option_is_a_variable_too(monkeypatch):
     serve = get_command(app).commands["serve"]
     values = {"log_format": "json", "log_level": "error", "use_gpu_hosts": "true"}
@@ -37,7 +28,7 @@ def test_every_option_is_a_variable_too(monkeypatch):
 
 
 def test_metrics_and_the_log(numbers, tmp_path):
-    metrics_port, row_port = free_ports(2)
+    metrics_port, row_port = processes.free_ports(2)
     env = {
         "HOME": str(tmp_path),
         "TOWERFEED_TOKEN": "secret",

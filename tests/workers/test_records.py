@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 import towerfeed
 from tests import shards
 from towerfeed_protos.channels import Credentials
-from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
+from towerfeed_protos.v1.pipeline_pb2 import Shard
 from towerfeed_workers import inflate
 from towerfeed_workers.addresses import listen
 from towerfeed_workers.cache import Cache
+from towerfeed_workers.formats.base import Found
+from towerfeed_workers.formats.tfrecord import TFRecords
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.queue import Queue
 from towerfeed_workers.records import Records, index_shard
@@ -37,13 +39,19 @@ ENCODINGS = {
 def open_shard(path, skip=0):
     store = Store(Cache(path.parent / "cache", 1 << 30), lambda *_: None, lambda: None)
     listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
-    return Records(Source(), [index_shard(Source(skip_bad_records=skip), listed, store, "")], store, MappedShards())
+    return Records(TFRecords(), [index_shard(listed, TFRecords(), skip, store)], store, MappedShards())
+
+
+def some(records, count):
+    """The first records, with an error in place of each bad one."""
+    found = records.read(np.zeros(count, np.int64), np.arange(count)) if count else Found()
+    sound = {place: record for part in found.parts for place, record in zip(part.which, part.columns[0], strict=True)}
+    return list(map((sound | found.bad).get, range(count)))
 
 
 def read(path, skip=0):
     records = open_shard(path, skip)
-    (data,), bad, _ = records.read(np.arange(len(records)))
-    return [bad.get(place, record) for place, record in enumerate(data)]
+    return some(records, records.shards[0].records)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -113,14 +121,14 @@ def test_a_shard_rewritten_under_a_cached_index_is_noticed(tmp_path, encoding):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert read(path) == [b"wxyz", b"uv"]
     with pytest.raises(towerfeed.DataError, match="changed while the job was reading it"):
-        running.read(np.arange(2))
+        some(running, 2)
 
 
 def test_a_shard_that_is_only_touched_goes_on(tmp_path):
     (path := tmp_path / "shard").write_bytes(shards.encode([b"ab"]))
     running = open_shard(path)
     os.utime(path, (1, 1))
-    assert running.read(np.arange(1))[0][0].tolist() == [b"ab"]
+    assert some(running, 1) == [b"ab"]
 
 
 @pytest.mark.parametrize("entry", ["*.index", "*.data"])
@@ -136,11 +144,11 @@ def test_a_mapped_shard_is_checked_and_its_truncation_is_an_error_not_a_crash(tm
     (path := tmp_path / "shard").write_bytes(shards.encode(b"%04d" % number for number in range(5000)))
     shards.flip(path, 20 * 77 + 13)
     running = open_shard(path)
-    assert list(running.read(np.arange(5000))[1]) == [77]
+    assert [n for n, record in enumerate(some(running, 5000)) if isinstance(record, Exception)] == [77]
     assert str(path) in Path("/proc/self/maps").read_text()
     os.truncate(path, 20 * 100)
     with pytest.raises(towerfeed.DataError, match="changed while the job was reading it"):
-        running.read(np.arange(5000))
+        some(running, 5000)
 
 
 def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
@@ -154,14 +162,12 @@ def test_another_host_gets_the_index_from_the_worker_that_built_it(tmp_path):
 
     with contextlib.closing(RowServer(listen("127.0.0.1", range(1)), Queue(), here, credentials, None)) as server:
         listed = Shard(path=os.fsencode(path), size_bytes=path.stat().st_size)
-        shard = index_shard(Source(), listed, Store(here, ask, lambda: None), f"127.0.0.1:{server.port}")
-        assert (
-            Records(Source(), [shard], Store(there, ask, lambda: None), None).read(np.arange(6))[0][0].tolist()
-            == RECORDS
-        )
+        shard = index_shard(listed, TFRecords(), False, Store(here, ask, lambda: None))
+        shard.indexed_at = f"127.0.0.1:{server.port}"
+        assert some(Records(TFRecords(), [shard], Store(there, ask, lambda: None), None), 6) == RECORDS
     assert answers == [entry.read_bytes() for entry in (tmp_path / "here").iterdir()]
     alone = Store(Cache(tmp_path / "late", 1 << 30), ask, lambda: None)
-    assert Records(Source(), [shard], alone, None).read(np.arange(6))[0][0].tolist() == RECORDS
+    assert some(Records(TFRecords(), [shard], alone, None), 6) == RECORDS
 
 
 @pytest.mark.parametrize("count", [23, 50_000])

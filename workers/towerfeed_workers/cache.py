@@ -1,4 +1,4 @@
-"""A folder of indexes and inflated shards, within a budget, that any number of processes may share.
+"""A folder of indexes and of downloaded and unpacked shards, within a budget, that any number of processes may share.
 
 An entry is written under another name and renamed when it is whole, so one that exists is complete. Its writer holds a
 lock on the partial file, which is how the leavings of a killed writer are told from work in progress.
@@ -9,13 +9,14 @@ import fcntl
 import os
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from towerfeed_protos.errors import ServiceError
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|data)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|data|raw)")
 _OURS = re.compile(_ENTRY.pattern + r"(\.\w+\.part|\.lock)?")  # nothing else in the folder is ever removed
 _LOCK_WAIT_S = 120
 _LOCK_POLL_S = 0.02
@@ -32,6 +33,7 @@ class Cache:
         self._folder = folder
         self._budget_bytes = budget_bytes
         self._room_bytes = 0
+        self._lock = threading.Lock()  # over that
 
     def open(self, name: str) -> int | None:
         """A descriptor for an entry, which stays readable if the entry is evicted."""
@@ -64,7 +66,8 @@ class Cache:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             for block in blocks:
                 with self._as_full():
-                    self._reserve(len(block))
+                    with self._lock:
+                        self._reserve(len(block))
                     view = memoryview(block)
                     while view:
                         view = view[os.write(descriptor, view) :]
@@ -110,7 +113,7 @@ class Cache:
             self._room_bytes = min(wanted, self._sweep(wanted))
         if size_bytes > self._room_bytes:
             raise CacheFull(
-                f"The shards being inflated do not fit the cache's budget of {self._budget_bytes:,} bytes. "
+                f"The shards being fetched or unpacked do not fit the cache's budget of {self._budget_bytes:,} bytes. "
                 "Give the service a larger --cache-gb, or write smaller shards."
             )
         self._room_bytes -= size_bytes

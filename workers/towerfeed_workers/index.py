@@ -15,21 +15,28 @@ ENTRY = np.dtype([("offset", "<i8"), ("length", "<u4"), ("checksum", "<u4")])  #
 @dataclass(frozen=True)
 class Index:
     entries: NDArray[np.void]
-    compressed: bool = False  # then offsets are in the inflated copy
+    compressed: bool = False  # then offsets are in the unpacked copy
     # What is wrong after the last entry, and at which byte. It counts as one more record, which is bad.
     damage: str = ""
     damage_offset: int = 0
+    # Of a table, in place of entries: its rows, and a hash that stands for their content.
+    rows: int = 0
+    seal: str = ""
 
     @property
     def records(self) -> int:
-        return len(self.entries) + bool(self.damage)
+        return len(self.entries) + self.rows + bool(self.damage)
 
     @functools.cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.entries["checksum"].tobytes()).digest()
+        return hashlib.sha256(self.entries["checksum"].tobytes() + self.seal.encode()).digest()
 
     def to_bytes(self) -> bytes:
-        body = json.dumps([self.compressed, self.damage, self.damage_offset]).encode() + b"\n" + self.entries.tobytes()
+        body = (
+            json.dumps([self.compressed, self.damage, self.damage_offset, self.rows, self.seal]).encode()
+            + b"\n"
+            + self.entries.tobytes()
+        )
         return body + _seal(body)
 
     @staticmethod

@@ -1,152 +1,169 @@
-"""One job on one worker: turns a chunk's records into rows, and finds out which records are bad."""
+"""One job on one worker: turns a chunk's records into rows, and says what came of each."""
 
-import functools
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from towerfeed_protos.errors import Error, PipelineError, printable, to_failure
-from towerfeed_protos.passes import Passes
-from towerfeed_protos.structure import describe_difference
-from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask
-from towerfeed_protos.v1.pipeline_pb2 import Source
-from towerfeed_workers import generators, order
+from towerfeed_protos import tree
+from towerfeed_protos.errors import PipelineError, to_failure
+from towerfeed_protos.fields import Field
+from towerfeed_protos.order import Numbers
+from towerfeed_protos.schedule import schedule
+from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask, Span
+from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Source
+from towerfeed_workers import generators
+from towerfeed_workers.finishing import Finishing
+from towerfeed_workers.formats import format_of
+from towerfeed_workers.formats.base import Oversized
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.origins import origins_of
+from towerfeed_workers.padding import Densify
 from towerfeed_workers.program import Program
 from towerfeed_workers.queue import Held
-from towerfeed_workers.records import Oversized, Records
-from towerfeed_workers.retries import TRIES, with_backoff
-from towerfeed_workers.rows import Interrupted, Layout, RecordFailed, Rows, concatenate
+from towerfeed_workers.records import Records, WholeFiles
+from towerfeed_workers.rows import STAGES_PER_PART, Call, Layout
 from towerfeed_workers.store import Store
+from towerfeed_workers.track import Bad, Chosen, Outcome, Strand, Track, name
 from towerfeed_workers.user_code import UserCode
-from towerfeed_workers.whole_files import WholeFiles
 
 _TRACEBACKS_MAX = 64  # in one result; thousands would not fit a message
-
-
-@dataclass(frozen=True)
-class _Bad:
-    offset: int
-    error: Error
-    skippable: bool
+_WINDOWS_INDEXED_MAX = 3  # whose indexes stay in memory
 
 
 class Job:
-    def __init__(self, load: LoadTask, store: Store, in_trainer: bool, warn: Callable[[str], None]) -> None:
-        self._seed = load.seed
-        self._shuffle = load.pipeline.HasField("shuffle")
-        self._origins = load.pipeline.origins
-        self._skips_max = load.pipeline.source.skip_bad_records
-        source = load.pipeline.source
-        self._records = (
-            WholeFiles(source, load.shards)
-            if source.format == Source.FILES
-            else Records(source, load.shards, store, None if in_trainer else MappedShards())
-        )
-        self._layout = Layout(self._records.structure)
-        self._passes = Passes.of(load.pipeline.extent, len(self._records))
-        self._advance = store.advance
-        self._code = UserCode(load.pipeline.code, shadow=not in_trainer)
+    def __init__(
+        self,
+        load: LoadTask,
+        store: Store,
+        in_trainer: bool,
+        warn: Callable[[str], None],
+        in_background: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._pipeline = pipeline = load.pipeline
+        self._store, self._in_trainer, self._warn = store, in_trainer, warn
+        self._schedule = schedule(tuple(pipeline.weights))
+        self._mapped = None if in_trainer else MappedShards()
+        self._shards = iter(load.shards)
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # by stage, in the running chunk
+        self._programs: list[Program] = []  # whose rows are the job's
+        self._code = UserCode(pipeline.code, shadow=not in_trainer)
         with self._code.active():
             generators.seed(0, 0)  # for draws that a module makes on import
-            self._program = Program(load.pipeline.stages, self._code.functions(), self._layout, warn)
+            calls = iter(list(_calls(pipeline, self._code.functions())))
+            plans = [(node, [next(calls) for _ in tree.nodes(node)]) for node in tree.tracks(pipeline)]
+            after_mix = next(calls, [])
+            self._tracks = []
+            for number, (node, (*before_zip, own)) in enumerate(plans):
+                strands, after_zip = self._strands(node, before_zip, own + after_mix)
+                seed, skips_max = tree.seed_of(pipeline, number, load.seed), tree.skips_max(pipeline)
+                self._tracks.append(Track(node, seed, strands, after_zip, skips_max, store.advance, in_background))
+        # In a mix, an axis is known to be fixed only if it is so for every part.
+        outputs = {program.output for program in self._programs}
+        self._finishing = Finishing(
+            pipeline, trust_specs=len(self._programs) == 1 or (len(outputs) == 1 and None not in outputs)
+        )
 
     def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:
-        turn, start = self._passes.locate(task.epoch, task.start)
-        numbers = np.arange(start, start + task.stop - task.start)
-        if self._shuffle:
-            numbers = order.shuffled(numbers, self._passes.source_records, self._seed, turn)
-        if task.blame:
-            blamed = _Bad(0, PipelineError(f"{self._name(numbers[0])}: {task.blame}"), skippable=False)
-            return self._report(numbers, [], [blamed])
-        began = time.perf_counter()
+        chosen = [(span, self._tracks[span.track].choose(span, offsets)) for span, offsets in self._offsets(task)]
+        chosen = [(span, records) for span, records in chosen if len(records.offsets)]
+        size = sum(span.stop - span.start for span in task.spans)
+        places = _Places(size, [(self._tracks[span.track], records) for span, records in chosen])
+        outcome = Outcome()
+        self._seconds.clear()
+        if task.blame and chosen:
+            first = int(places.offsets[0])
+            shard, record = places.locate(first)
+            outcome.bad[first] = Bad(first, shard, record, PipelineError(f"{name(shard, record)}: {task.blame}"), False)
         try:
-            columns, corrupt, read_bytes = self._records.read(numbers)
+            with self._code.active():
+                for span, records in () if task.blame else chosen:
+                    self._tracks[span.track].run(records, span.turn, outcome)
         except Oversized:
             return ChunkResult(oversized=True), None
-        read_s = time.perf_counter() - began
-        self._program.seconds.clear()
-        for column in columns:
-            column.flags.writeable = False  # a Python stage then gets a copy, and a second try sees the same records
-        records = Rows(self._layout, columns, np.arange(len(numbers)), numbers.astype(np.uint64))
-        groups: list[Rows] = []
-        bad: list[_Bad] = []
-        with self._code.active():
-            for outcome in self._outcomes(records, corrupt, order.Draws(self._seed, turn)):
-                if isinstance(outcome, Rows) and groups and outcome.spec() != groups[0].spec():
-                    offset, difference = int(outcome.origins[0]), describe_difference(groups[0].spec(), outcome.spec())
-                    groups = [kept for group in groups if len(kept := group[group.origins < offset])]
-                    outcome = _Bad(offset, PipelineError(f"{self._name(numbers[offset])}: {difference}"), False)
-                if isinstance(outcome, Rows):
-                    groups.append(outcome)
-                    continue
-                bad.append(outcome)
-                if not outcome.skippable or len(bad) > self._skips_max:
-                    break
-        result, held = self._report(numbers, groups, bad)
-        result.MergeFrom(ChunkResult(read_bytes=read_bytes, read_s=read_s, stage_s=self._program.seconds))
-        return result, held
+        result = ChunkResult(read_bytes=outcome.read_bytes, read_s=outcome.read_s, stage_s=self._seconds)
+        if len(places.offsets) < size:
+            result.partial = True
+            result.offsets.extend(places.offsets.tolist())
+        return result, self._report(result, outcome, places)
 
-    def _outcomes(self, records: Rows, corrupt: Mapping[int, Error], draws: order.Draws) -> Iterator[Rows | _Bad]:
-        """In the records' order, and no further than the caller asks."""
-        start = 0
-        for offset in [*sorted(corrupt), len(records)]:
-            if start < offset:
-                yield from self._bisect(records[start:offset], draws)
-            if offset in corrupt:
-                yield _Bad(offset, corrupt[offset], skippable=True)
-            start = offset + 1
+    def _strands(
+        self, node: Pipeline, before_zip: Sequence[list[Call]], calls: list[Call]
+    ) -> tuple[list[Strand], Program | None]:
+        windows = node.shuffle.window_shards
+        readers = [self._records(source, windows) for source in tree.sources(node)]
+        layouts = [Layout(reader.structure) if reader.structure else None for reader in readers]
+        keys: Sequence[str | int] = node.names or range(len(readers))
+        programs = [self._program(own, layouts[i], (keys[i],)) for i, own in enumerate(before_zip)]
+        self._programs.append(final := self._program(calls, None if programs else layouts[0], ()))
+        return list(map(Strand, readers, programs or [final])), final if programs else None
 
-    def _bisect(self, records: Rows, draws: order.Draws) -> Iterator[Rows | _Bad]:
-        """A vectorised call does not say which row it failed on, so halves are tried until one record is left."""
-        run = functools.partial(self._program, records, draws)
-        try:
-            groups = with_backoff(run, Interrupted) if len(records) == 1 else run()
-        except (RecordFailed, Interrupted) as error:
-            if len(records) == 1:
-                yield self._bad(records, error)
-                return
-        else:
-            yield from groups
-            return
-        self._advance()
-        middle = len(records) // 2
-        yield from self._bisect(records[:middle], draws)
-        yield from self._bisect(records[middle:], draws)
+    def _records(self, source: Source, window_shards: int) -> Records | WholeFiles:
+        shards = next(self._shards).shards
+        if source.format == Source.FILES:
+            return WholeFiles(source, shards, self._store.advance)
+        indexes_max = _WINDOWS_INDEXED_MAX * window_shards or len(shards)
+        return Records(format_of(source, self._in_trainer), shards, self._store, self._mapped, indexes_max)
 
-    def _bad(self, record: Rows, error: RecordFailed | Interrupted) -> _Bad:
-        message = f"{self._name(record.keys[0])}: {error}"
-        if isinstance(error, Interrupted):
-            message += f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
-        return _Bad(int(record.origins[0]), PipelineError(message), skippable=isinstance(error, RecordFailed))
+    def _program(self, calls: list[Call], records: Layout | None, field: Field) -> Program:
+        densify = Densify(self._pipeline.padding, field) if self._pipeline.HasField("padding") else None
+        return Program(calls, records, densify, self._warn, self._seconds)
 
-    def _report(self, numbers: np.ndarray, groups: list[Rows], bad: list[_Bad]) -> tuple[ChunkResult, Held | None]:
-        result = ChunkResult()
+    def _offsets(self, task: ChunkTask) -> Iterator[tuple[Span, Numbers]]:
+        done: defaultdict[int, int] = defaultdict(int)
+        for span in task.spans:
+            numbers = np.arange(span.stop - span.start) + done[span.track]
+            done[span.track] += len(numbers)
+            yield span, self._schedule.offsets(span.track, task.phase, numbers) if self._pipeline.weights else numbers
+
+    def _report(self, result: ChunkResult, outcome: Outcome, places: "_Places") -> Held | None:
+        rows, odd = self._finishing.merge(outcome.groups)
+        if odd:
+            shard, record = places.locate(odd[0])
+            outcome.bad[odd[0]] = Bad(odd[0], shard, record, PipelineError(f"{name(shard, record)}: {odd[1]}"), False)
+        bad = [outcome.bad[offset] for offset in sorted(outcome.bad)][: tree.skips_max(self._pipeline) + 1]
         for one in bad:
-            shard, record = self._records.locate(int(numbers[one.offset]))
             failure = to_failure(one.error)
             if one.skippable and len(result.faults) >= _TRACEBACKS_MAX and one is not bad[-1]:
                 failure.message = failure.message.partition("\n")[0][:1000]
             result.faults.append(
-                Fault(offset=one.offset, shard=shard, record=record, failure=failure, skippable=one.skippable)
+                Fault(offset=one.offset, shard=one.shard, record=one.record, failure=failure, skippable=one.skippable)
             )
-        if not groups:
-            result.counts.extend([0] * len(numbers))
-            return result, None
-        rows = concatenate(groups)
-        if self._origins:
-            rows = origins_of(rows, [self._records.locate(number) for number in numbers[rows.origins].tolist()])
-        counts = np.bincount(rows.origins, minlength=len(numbers))
+        counts = np.bincount(rows.origins if rows else places.offsets[:0], minlength=places.size)[places.offsets]
         if (counts != 1).any():
             result.counts.extend(counts.tolist())
-        held = Held(rows.spec(), [np.ascontiguousarray(column) for column in rows.columns], len(rows))
-        result.spec.CopyFrom(held.spec)
-        result.first_row, result.size_bytes = self._name(numbers[rows.origins[0]]), held.size_bytes
-        return result, held
+        if not rows:
+            return None
+        rows, lengths = self._finishing.take_lengths(rows)
+        spec = self._finishing.spec(rows)
+        if self._pipeline.origins:
+            rows = origins_of(rows, list(map(places.locate, rows.origins.tolist())))
+            spec = rows.spec()
+        held = Held(spec, rows.columns, len(rows))
+        result.spec.CopyFrom(spec)
+        result.first_row, result.size_bytes = name(*places.locate(int(rows.origins[0]))), held.size_bytes
+        result.sizes = self._finishing.sizes(rows, spec, lengths)
+        return held
 
-    def _name(self, number: int) -> str:
-        shard, record = self._records.locate(int(number))
-        return f"{printable(shard)}, record {record}"
+
+class _Places:
+    """Where each record of a chunk comes from."""
+
+    def __init__(self, size: int, chosen: Sequence[tuple[Track, Chosen]]) -> None:
+        self.size, self._chosen = size, chosen
+        self.offsets = np.sort(np.concatenate([np.empty(0, np.int64), *(records.offsets for _, records in chosen)]))
+
+    def locate(self, offset: int) -> tuple[bytes, int]:
+        for track, records in self._chosen:
+            place = int(records.offsets.searchsorted(offset))
+            if place < len(records.offsets) and records.offsets[place] == offset:
+                return track.shards[records.shards[place]].path, int(records.numbers[place])
+        raise KeyError(offset)
+
+
+def _calls(pipeline: Pipeline, functions: Sequence[object]) -> Iterator[list[Call]]:
+    """For each node. A stage's number keys its draws, so those of a zip's or a mix's parts are set apart."""
+    left = iter(functions)
+    for number, node in enumerate(tree.nodes(pipeline), 1):
+        first = 0 if node is pipeline else number * STAGES_PER_PART
+        yield [Call(first + i, stage.kind, stage.name, next(left), stage.numpy) for i, stage in enumerate(node.stages)]

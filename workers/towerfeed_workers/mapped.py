@@ -40,7 +40,11 @@ class MappedShards:
 
     def _map(self, file: ShardFile) -> tuple[tuple[int, ...], mmap.mmap | None]:
         size_bytes = file.version[0]
-        if len(self._maps) < _SHARDS_MAX and self._size_bytes + size_bytes <= _BYTES_MAX:
+        if (
+            file.descriptor is not None
+            and len(self._maps) < _SHARDS_MAX
+            and self._size_bytes + size_bytes <= _BYTES_MAX
+        ):
             with contextlib.suppress(OSError, ValueError):  # not every file system can
                 mapped = mmap.mmap(file.descriptor, size_bytes, access=mmap.ACCESS_READ)
                 mapped.madvise(mmap.MADV_RANDOM)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.order import GLOBAL_GENERATORS, Draws, example_key
 from towerfeed_protos.structure import Structure, flatten
 from towerfeed_protos.tensors import Array, dtype_name, raw_bytes
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers import generators
-from towerfeed_workers.order import GLOBAL_GENERATORS, Draws, example_key
 from towerfeed_workers.rows import Call, Layout, RecordFailed, Rows
 from towerfeed_workers.tracebacks import blame
 
@@ -60,6 +60,8 @@ class PythonElements:
             try:
                 if call.kind == Stage.RANDOM_MAP:
                     element = call.function(element, np.random.Generator(np.random.PCG64(draws.seed(call.number, key))))
+                elif call.kind == Stage.LENGTH:
+                    element = element, call.function(*arguments(element))
                 elif call.kind == Stage.MAP:
                     element = call.function(*arguments(element))
                 elif not call.function(*arguments(element)):
@@ -137,7 +139,7 @@ def require_dense(layout: Layout, taker: str) -> None:
         if type(spec).__name__ != "TensorSpec":
             raise PipelineError(
                 f"{taker} takes only dense tensors, but {path} is a {spec.value_type.__name__}. "
-                "Make it dense, with one shape for all records, in a TensorFlow map before it."
+                "Make it dense in a TensorFlow map before it, or let padded_batch take it."
             )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.structure import flatten
 from towerfeed_workers.rows import Layout, Rows
 
@@ -13,7 +14,8 @@ def origins_of(rows: Rows, places: Sequence[tuple[bytes, int]]) -> Rows:
     not_finite: list[list[str]] = [[] for _ in places]
     for path, column in zip(rows.layout.structure.paths(), rows.columns, strict=True):
         if column.dtype.kind not in "biuO":
-            for row in np.flatnonzero(~np.isfinite(column).reshape(len(rows), -1).all(axis=1)).tolist():
+            ragged = Ragged.of(column)
+            for row in np.unique(ragged.bounds.searchsorted(np.flatnonzero(~np.isfinite(ragged.values)), "right") - 1):
                 not_finite[row].append(path)
     structure, columns = flatten(
         {

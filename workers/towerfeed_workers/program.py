@@ -5,39 +5,46 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from towerfeed_protos.order import Draws
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers import generators
-from towerfeed_workers.numpy_stages import PythonElements, PythonRows, require_dense
-from towerfeed_workers.order import Draws
-from towerfeed_workers.rows import Call, Layout, Rows, Segment
+from towerfeed_workers.casting import Cast
+from towerfeed_workers.numpy_stages import PythonElements, PythonRows
+from towerfeed_workers.rows import WHOLE_MAP, Call, Layout, Rows, Segment, uniform
 from towerfeed_workers.unbatch import Unbatch
 
 
 class Program:
     def __init__(
-        self, stages: Sequence[Stage], functions: Sequence[Any], records: Layout, warn: Callable[[str], None]
+        self,
+        calls: Sequence[Call],
+        records: Layout | None,
+        densify: Callable[[Any], Any] | None,
+        warn: Callable[[str], None],
+        seconds: defaultdict[str, float],
     ) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # by stage, for the caller to take
-        self._segments = _segments(stages, functions, warn, self.seconds)
-        layout: Layout | None = records
+        """`densify` follows a last stage that may give sparse or ragged tensors. `seconds` gets each one's time."""
+        self._segments = _segments(calls, densify, warn, seconds)
+        self._takes_ragged = [call.kind for call in calls] == [Stage.CAST] * len(calls)
+        self.output = records
         for segment in self._segments:
-            layout = layout and segment.prepare(layout)
-        if layout:
-            require_dense(layout, "batch()")
+            self.output = self.output and segment.prepare(self.output)
 
     def __call__(self, records: Rows, draws: Draws) -> list[Rows]:
-        groups = [records]
+        for column in records.columns if self._segments else ():
+            # A Python stage then gets a copy, and a second try sees the same records.
+            (column.values if isinstance(column, Ragged) else column).flags.writeable = False
+        groups = [records] if self._takes_ragged else uniform(records)
         for segment in self._segments:
             groups = [made for group in groups for made in segment(group, draws) if len(made)]
-        if groups:
-            require_dense(groups[0].layout, "batch()")
         return groups
 
 
 class _Timed:
     def __init__(self, segment: Segment, calls: Sequence[Call], seconds: defaultdict[str, float]) -> None:
         self._segment, self._seconds = segment, seconds
-        self._name = " + ".join(call.label for call in calls)
+        self._name = " + ".join(call.label for call in calls if call.kind != WHOLE_MAP)
 
     def prepare(self, layout: Layout) -> Layout | None:
         return self._segment.prepare(layout)
@@ -70,19 +77,31 @@ class _Watched:
 
 
 def _segments(
-    stages: Sequence[Stage], functions: Sequence[Any], warn: Callable[[str], None], seconds: defaultdict[str, float]
+    calls: Sequence[Call],
+    densify: Callable[[Any], Any] | None,
+    warn: Callable[[str], None],
+    seconds: defaultdict[str, float],
 ) -> list[Segment]:
+    calls = list(calls)
+    end = len(calls)
+    while end and calls[end - 1].kind in (Stage.LENGTH, Stage.CAST):
+        end -= 1
+    if densify and end and not calls[end - 1].numpy and calls[end - 1].kind not in (Stage.UNBATCH, Stage.MAP_ROWS):
+        last = calls[end - 1]
+        if last.kind != Stage.PARSE_EXAMPLE or not _tensorflow_stages().parser(last)[1]:
+            calls.insert(end, last._replace(kind=WHOLE_MAP, function=densify))
     runs: list[tuple[str, list[Call]]] = []
-    for number, (stage, function) in enumerate(zip(stages, functions, strict=True)):
-        call = Call(number, stage.kind, stage.name, function)
+    for call in calls:
         previous, earlier = runs[-1] if runs else ("", [])
-        if stage.kind == Stage.UNBATCH:
+        if call.kind == Stage.UNBATCH:
             way = "python" if previous == "python" else "unbatch"
-        elif stage.numpy:
-            way = "python rows" if stage.kind == Stage.MAP_ROWS else "python"
+        elif call.kind == Stage.CAST:
+            way = "cast"
+        elif call.numpy:
+            way = "python rows" if call.kind == Stage.MAP_ROWS else "python"
         else:
-            together = stage.kind == Stage.MAP_ROWS
-            if stage.kind == Stage.PARSE_EXAMPLE:
+            together = call.kind == Stage.MAP_ROWS
+            if call.kind in (Stage.PARSE_EXAMPLE, Stage.PARSE_SEQUENCE_EXAMPLE):
                 call, together = _tensorflow_stages().parser(call)
             way = "tensorflow rows" if together else "tensorflow"
         if way == previous and (way == "python" or (way.startswith("tensorflow") and earlier[-1].kind != Stage.FILTER)):
@@ -90,6 +109,7 @@ def _segments(
         else:
             runs.append((way, [call]))
     makers: dict[str, Callable[[list[Call]], Segment]] = {
+        "cast": lambda calls: Cast(*calls[0].function),
         "unbatch": lambda calls: Unbatch(),
         "python rows": lambda calls: _Watched(PythonRows(calls[0]), calls, warn),
         "tensorflow": lambda calls: _tensorflow_stages().TensorFlowElements(calls, warn),

@@ -1,24 +1,28 @@
 """The rows that a worker holds until every rank has fetched them. The coordinator's leases keep it within its bytes."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from towerfeed_protos import tensors
-from towerfeed_protos.tensors import Array
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.v1.rows_pb2 import ElementSpec, RowHeader, RowRequest
+from towerfeed_workers.rows import Values
 
 
-@dataclass(frozen=True)
 class Held:
-    spec: ElementSpec
-    columns: list[Array]
-    rows: int
+    def __init__(self, spec: ElementSpec, columns: Sequence[Values], rows: int) -> None:
+        self.spec, self.rows = spec, rows
+        self.columns = [column if isinstance(column, Ragged) else np.ascontiguousarray(column) for column in columns]
 
     @property
     def size_bytes(self) -> int:
-        strings = sum(sum(map(len, column.flat)) for column in self.columns if column.dtype == object)
-        return strings + sum(column.nbytes for column in self.columns)
+        arrays: list[Any] = [a for c in self.columns for a in ((c.values, c.shapes) if isinstance(c, Ragged) else (c,))]
+        return sum(sum(map(len, array.flat)) for array in arrays if array.dtype == object) + sum(
+            a.nbytes for a in arrays
+        )
 
 
 class Queue:
@@ -44,18 +48,21 @@ class Queue:
         """The payload is views of the chunks, which they keep alive if a release comes in mid-send."""
         if not len(request.chunks) == len(request.starts) == len(request.counts):
             raise tensors.FrameError("the lists of a request differ in length")
-        header = RowHeader()
+        header, rows = RowHeader(), np.array(request.rows, np.int64)
         payload: list[bytes | memoryview] = []
         for chunk, start, count in zip(request.chunks, request.starts, request.counts, strict=True):
             _, held = self._chunks.get(chunk, (0, None))
             if held is None or request.incarnation != self.incarnation:
                 return RowHeader(missing=True), []
-            if start + count > held.rows:
+            which = rows[start : start + count] if len(rows) else slice(start, start + count)
+            if start + count > (len(rows) or held.rows) or (
+                len(rows) and rows[start : start + count].max(initial=0) >= held.rows
+            ):
                 raise tensors.FrameError(f"chunk {chunk} has only {held.rows} rows")
-            for column, array in zip(held.spec.columns, held.columns, strict=True):
-                if tensors.is_packed(column):
-                    payload.append(tensors.pack(column, array[start : start + count]))
+            for column, values in zip(held.spec.columns, held.columns, strict=True):
+                if isinstance(part := values[which], Ragged) or tensors.is_packed(column):
+                    payload.append(tensors.pack(column, part))
                     header.packed_bytes.append(len(payload[-1]))
                 else:
-                    payload.append(tensors.raw_bytes(array[start : start + count]))
+                    payload.append(tensors.raw_bytes(part))
         return header, payload

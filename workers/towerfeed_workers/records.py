@@ -1,45 +1,54 @@
-"""Reads a job's records by their number in file order, and checks each."""
+"""Reads a source's records by shard and number, and checks each."""
 
 import functools
-import itertools
 import math
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
 
 from towerfeed_protos.errors import CorruptRecord, DataError, printable
-from towerfeed_protos.limits import MIB
-from towerfeed_protos.structure import LEAF
-from towerfeed_protos.tensors import Array
+from towerfeed_protos.limits import MIB, RECORD_BYTES_MAX, check_bytes
+from towerfeed_protos.order import Numbers
+from towerfeed_protos.structure import LEAF, Structure, flatten
+from towerfeed_protos.tree import is_url
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
-from towerfeed_workers.formats import format_of
+from towerfeed_workers import listing
+from towerfeed_workers.formats.base import Format, Found, NotAsIndexed, Opened, Oversized, Part, name_place
 from towerfeed_workers.index import Index
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.retries import TRIES, with_backoff
+from towerfeed_workers.rows import Values, join
 from towerfeed_workers.store import ShardFile, Store, changed
 
 _T = TypeVar("_T")
-READ_BYTES_MAX = 256 * MIB
+_READ_BYTES_MAX = 256 * MIB
+_DOWNLOADS_MAX = 16  # of whole files, at once
 
 
-def index_shard(source: Source, shard: Shard, store: Store, address: str) -> Shard:
-    def index_once() -> tuple[Index, int]:
-        with ShardFile(shard.path, format_of(source)) as file:
-            return store.index(file), file.version[0]
+def index_shard(shard: Shard, format: Format, skips: bool, store: Store) -> Shard:
+    """Leaves the shard in the cache, if it is read from there."""
 
-    index, size_bytes = reading(shard.path, index_once)
+    def index_once() -> tuple[Index, int, int]:
+        with ShardFile(shard, format) as file:
+            index = store.index(file)
+            with store.plain(file, index) as descriptor:
+                return index, file.version[0], 0 if descriptor == file.descriptor else os.fstat(descriptor).st_size
+
+    index, size_bytes, cached_bytes = reading(shard.path, index_once)
     if size_bytes != shard.size_bytes:
         raise changed(shard.path)
-    if index.damage and not source.skip_bad_records:
+    if index.damage and not skips:
         raise CorruptRecord(
             f"{_damage(shard.path, index)}\n"
             "Copy the shard again, or pass skip_bad_records=N to go on with the records before this one."
         )
-    return Shard(path=shard.path, size_bytes=size_bytes, records=index.records, digest=index.digest, indexed_at=address)
+    indexed = Shard(records=index.records, digest=index.digest, cached_bytes=cached_bytes)
+    indexed.path, indexed.size_bytes, indexed.modified_ns = shard.path, size_bytes, shard.modified_ns
+    return indexed
 
 
 def reading(path: bytes, action: Callable[[], _T]) -> _T:
@@ -53,95 +62,112 @@ def reading(path: bytes, action: Callable[[], _T]) -> _T:
         ) from None
 
 
-class Oversized(Exception):
-    """Several records were asked for at once that would not fit in memory together."""
-
-
 class Records:
-    structure = LEAF
+    def __init__(
+        self,
+        format: Format,
+        shards: Sequence[Shard],
+        store: Store,
+        mapped: MappedShards | None,
+        indexes_max: float = math.inf,
+    ) -> None:
+        self.shards, self.structure = shards, format.structure
+        self._format, self._store, self._mapped = format, store, mapped
+        self._indexes: OrderedDict[int, tuple[tuple[int, ...], Index]] = OrderedDict()  # with the file's version
+        self._indexes_max = indexes_max
+        self._copied_twice: set[int] = set()
 
-    def __init__(self, source: Source, shards: Sequence[Shard], store: Store, mapped: MappedShards | None) -> None:
-        self._format = format_of(source)
-        self._shards = shards
-        self._mapped = mapped
-        self._store = store
-        self._starts = np.cumsum([0, *(shard.records for shard in shards)], dtype=np.int64)
-        self._indexes: dict[int, tuple[tuple[int, ...], Index]] = {}  # with the version of the file that each is for
-        self._inflated_twice: set[int] = set()
+    def read(self, shards: Numbers, numbers: Numbers) -> Found:
+        """Each part is in the order that was asked for."""
+        order = np.lexsort((numbers, shards))  # one visit to each shard, front to back
+        firsts = np.flatnonzero(np.diff(shards[order], prepend=-1)).tolist()
+        whole = Found()
+        alike: dict[object, list[Part]] = {}
+        for first, stop in zip(firsts, [*firsts[1:], len(order)], strict=True):
+            places, shard = order[first:stop], int(shards[order[first]])
+            room_bytes = _READ_BYTES_MAX - whole.size_bytes if len(numbers) > 1 else math.inf
+            found = reading(
+                self.shards[shard].path, functools.partial(self._read_shard, shard, numbers[places], room_bytes)
+            )
+            whole.size_bytes += found.size_bytes
+            whole.bad.update({int(places[index]): error for index, error in found.bad.items()})
+            for part in found.parts:
+                form = part.structure, *((column.dtype, column.ndim) for column in part.columns)
+                alike.setdefault(form, []).append(part._replace(which=places[part.which]))
+        for parts in alike.values():
+            which = np.concatenate([part.which for part in parts])
+            back = np.argsort(which)
+            columns = [join(same)[back] for same in zip(*(part.columns for part in parts), strict=True)]
+            whole.parts += [Part(parts[0].structure, columns, which[back])] * bool(len(which))
+        return whole
 
-    def __len__(self) -> int:
-        return int(self._starts[-1])
+    def fetch(self, shard: int) -> None:
+        """Only the download, since a user's format must not run beside a task."""
+        with ShardFile(self.shards[shard], self._format) as file:
+            self._store.download(file)
 
-    def locate(self, number: int) -> tuple[bytes, int]:
-        shard = int(self._starts.searchsorted(number, "right")) - 1
-        return self._shards[shard].path, number - int(self._starts[shard])
-
-    def read(self, numbers: NDArray[np.int64]) -> tuple[list[Array], dict[int, CorruptRecord], int]:
-        """The records as a column of bytes, what is wrong with each bad one by its place there, and their size."""
-        order = np.argsort(numbers)  # one visit to each shard, front to back
-        ascending = numbers[order]
-        cuts = ascending.searchsorted(self._starts)
-        records = np.empty(len(numbers), object)
-        bad: dict[int, CorruptRecord] = {}
-        size_bytes = 0
-        for shard in np.flatnonzero(np.diff(cuts)).tolist():
-            part = slice(cuts[shard], cuts[shard + 1])
-            room_bytes = READ_BYTES_MAX - size_bytes if len(numbers) > 1 else math.inf
-            read = functools.partial(self._read_shard, shard, ascending[part] - self._starts[shard], room_bytes)
-            data, errors = reading(self._shards[shard].path, read)
-            places = order[part]
-            records[places] = np.fromiter(data, object, len(data))
-            bad.update({int(places[index]): error for index, error in errors.items()})
-            size_bytes += sum(map(len, data))
-        return [records], bad, size_bytes
-
-    def _read_shard(
-        self, shard: int, numbers: NDArray[np.int64], room_bytes: float
-    ) -> tuple[list[bytes], dict[int, CorruptRecord]]:
-        path = self._shards[shard].path
-        with ShardFile(path, self._format) as file:
+    def _read_shard(self, shard: int, numbers: Numbers, room_bytes: float) -> Found:
+        with ShardFile(self.shards[shard], self._format) as file:
             index = self._index(shard, file)
-            entries = index.entries[numbers[:-1] if numbers[-1] == len(index.entries) else numbers]
-            if entries["length"].sum() > room_bytes:
-                raise Oversized
+            sound = numbers[:-1] if index.damage and numbers[-1] == index.records - 1 else numbers
             with self._store.plain(file, index) as descriptor:
-                lengths, offsets = entries["length"], entries["offset"]
-                # Not an inflated copy, which a mapping would keep on the disk after its eviction.
-                data = self._mapped.read(file, entries) if self._mapped and not index.compressed else None
-                data = data or list(map(os.pread, itertools.repeat(descriptor), lengths.tolist(), offsets.tolist()))
-                checksums = np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))
-                errors = {}
-                for place in np.flatnonzero(checksums != entries["checksum"]).tolist():
-                    if index.compressed and shard not in self._inflated_twice:
-                        # Damage to our own copy must not pass for a bad record.
-                        self._inflated_twice.add(shard)
-                        self._store.forget(file)
-                        return self._read_shard(shard, numbers, room_bytes)
-                    offset, length, checksum = entries[place].tolist()
-                    if not self._format.still_has_checksum(descriptor, offset + length, checksum):
-                        self._store.forget(file)
-                        raise changed(path)
-                    where = _place(path, int(numbers[place]), offset - self._format.frame_bytes, index)
-                    errors[place] = CorruptRecord(f"{where}: the checksum does not match.")
-        if len(data) < len(numbers):
-            errors[len(data)] = CorruptRecord(_damage(path, index))
-            data.append(b"")
-        return data, errors
+                # Not a copy, which a mapping would keep on the disk after its eviction.
+                is_copy = descriptor != file.descriptor
+                mapped = functools.partial(self._mapped.read, file) if self._mapped and not is_copy else lambda _: None
+                try:
+                    found = self._format.read(Opened(file.path, descriptor, index, mapped), sound, room_bytes)
+                except NotAsIndexed:
+                    found = None
+            damaged = not found or any(isinstance(error, CorruptRecord) for error in found.bad.values())
+            if damaged and is_copy and shard not in self._copied_twice:
+                self._copied_twice.add(shard)  # damage to our own copy must not pass for a bad record
+                self._store.forget(file)
+                return self._read_shard(shard, numbers, room_bytes)
+            if not found:
+                self._store.forget(file)
+                raise changed(file.path)
+        if len(sound) < len(numbers):
+            found.bad[len(sound)] = CorruptRecord(_damage(file.path, index))
+        return found
 
     def _index(self, number: int, file: ShardFile) -> Index:
         version, index = self._indexes.get(number, (None, None))
         if index is None or version != file.version:
-            shard = self._shards[number]
-            index = self._store.index(file, shard.indexed_at)
-            if (index.records, index.digest) != (shard.records, shard.digest):
-                raise changed(shard.path)
+            index = self._store.index(file)
+            if (index.records, index.digest) != (file.shard.records, file.shard.digest):
+                raise changed(file.path)
             self._indexes[number] = file.version, index
+            if len(self._indexes) > self._indexes_max:
+                self._indexes.popitem(last=False)
         return index
 
 
-def _place(path: bytes, record: int, offset: int, index: Index) -> str:
-    return f"{printable(path)}, record {record} (byte {offset:,}{' once inflated' * index.compressed})"
+class WholeFiles:
+    """Where each record is a file. An index would mean reading them all before the first step."""
+
+    def __init__(self, source: Source, shards: Sequence[Shard], advance: Callable[[], None]) -> None:
+        self.shards, self._advance = shards, advance
+        self.structure: Structure = flatten(("path", "content"))[0] if source.with_paths else LEAF
+        largest = max(shards, key=lambda shard: shard.size_bytes)
+        check_bytes(printable(largest.path), largest.size_bytes, RECORD_BYTES_MAX, "Leave it out, or split it.")
+
+    def read(self, shards: Numbers, numbers: Numbers) -> Found:
+        files = [self.shards[shard] for shard in shards.tolist()]
+        size_bytes = sum(file.size_bytes for file in files)
+        if len(files) > 1 and size_bytes > _READ_BYTES_MAX:
+            raise Oversized
+        with ThreadPoolExecutor(_DOWNLOADS_MAX) as pool:
+            contents = list((pool.map if is_url(files[0].path) else map)(self._content, files))
+        lists = [contents] if self.structure == LEAF else [[file.path for file in files], contents]
+        columns: list[Values] = [np.fromiter(column, object, len(files)) for column in lists]
+        return Found([Part(self.structure, columns, np.arange(len(files)))], {}, size_bytes)
+
+    def _content(self, file: Shard) -> bytes:
+        content = reading(file.path, functools.partial(listing.content, file, self._advance))
+        if len(content) != file.size_bytes:
+            raise changed(file.path)
+        return content
 
 
 def _damage(path: bytes, index: Index) -> str:
-    return f"{_place(path, len(index.entries), index.damage_offset, index)}: {index.damage}."
+    return f"{name_place(path, len(index.entries), index.damage_offset, index)}: {index.damage}."

@@ -1,6 +1,7 @@
 """Rows on their way through a pipeline, and the ways in which a stage can fail on them."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -8,11 +9,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from towerfeed_protos.order import Draws, Keys
+from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.structure import Structure
 from towerfeed_protos.tensors import Array, dtype_name
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_protos.v1.rows_pb2 import Column, ElementSpec
-from towerfeed_workers.order import Draws, Keys
+
+STAGES_PER_PART = 1000
+WHOLE_MAP = -1  # the kind of a stage of our own, which takes the element whole
+
+# Ragged only as a source gives it or a queue holds it. Stages get groups of one shape.
+Values = Array | Ragged
 
 
 class RecordFailed(Exception):
@@ -32,11 +40,11 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive rows of one shape. Where shapes vary, a chunk is a list of these."""
+    """Rows of one form, in the order of their records. Where shapes vary, a chunk is a list of these."""
 
     layout: Layout
-    columns: list[Array]  # one for each leaf; a sparse or ragged leaf has one for each of its parts
-    origins: NDArray[np.intp]  # the place in the chunk of each row's record
+    columns: list[Any]  # Values: one for each leaf; a sparse or ragged leaf has one for each of its parts
+    origins: NDArray[np.intp]  # the place in the stretch of each row's record
     keys: Keys  # what each row's random draws depend on
 
     def __len__(self) -> int:
@@ -51,12 +59,34 @@ class Rows:
         return ElementSpec(structure=self.layout.structure.to_proto(), columns=columns)
 
 
-def concatenate(parts: Sequence[Rows]) -> Rows:
+def join(parts: Sequence[Values]) -> Values:
     if len(parts) == 1:
         return parts[0]
-    columns = [np.concatenate(same) for same in zip(*(part.columns for part in parts), strict=True)]
-    origins, keys = np.concatenate([part.origins for part in parts]), np.concatenate([part.keys for part in parts])
-    return Rows(parts[0].layout, columns, origins, keys)
+    ragged = [part for part in parts if isinstance(part, Ragged)]
+    return Ragged.concatenate(ragged) if ragged else np.concatenate([np.asarray(part) for part in parts])
+
+
+def uniform(rows: Rows) -> list[Rows]:
+    """Groups of one shape each, without Ragged columns."""
+    shapes = [column.shapes for column in rows.columns if isinstance(column, Ragged)]
+    if not shapes:
+        return [rows]
+    kind_of = np.unique(np.concatenate(shapes, axis=1), axis=0, return_inverse=True)[1]
+    groups = []
+    for members in np.split(np.argsort(kind_of, kind="stable"), np.cumsum(np.bincount(kind_of))[:-1]):
+        part = rows[members]
+        columns = [c.values.reshape(len(part), *c.shapes[0]) if isinstance(c, Ragged) else c for c in part.columns]
+        groups.append(dataclasses.replace(part, columns=columns))
+    return groups
+
+
+def with_specs(rows: Rows) -> Layout:
+    """Rows from Python have a known rank and no known size, so one trace serves all that a record may give."""
+    if rows.layout.specs is not None:
+        return rows.layout
+    tf = sys.modules["tensorflow"]
+    specs = (tf.TensorSpec([None] * (c.ndim - 1), tf.string if c.dtype.kind == "O" else c.dtype) for c in rows.columns)
+    return Layout(rows.layout.structure, tuple(specs))
 
 
 class Call(NamedTuple):
@@ -66,15 +96,16 @@ class Call(NamedTuple):
     kind: int
     name: str
     function: Any
+    numpy: bool = False
 
     @property
     def label(self) -> str:
         """For timings: the function's name, or else what tells the stage from others."""
         kind = Stage.Kind.Name(self.kind).lower()
-        return f"{kind} (stage {self.number + 1})" if self.name == "<lambda>" else self.name or kind
+        return f"{kind} (stage {self.number % STAGES_PER_PART + 1})" if self.name == "<lambda>" else self.name or kind
 
     def __str__(self) -> str:
-        return f"{Stage.Kind.Name(self.kind).lower()}({self.name})"
+        return f"{'padded_batch' if self.kind == WHOLE_MAP else Stage.Kind.Name(self.kind).lower()}({self.name})"
 
 
 class Segment(Protocol):

@@ -2,34 +2,39 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from towerfeed_protos.errors import DataError, printable
+from towerfeed_protos.tree import is_url
+from towerfeed_protos.v1.pipeline_pb2 import Shard
+from towerfeed_workers import remote
 from towerfeed_workers.cache import Cache, CacheFull
-from towerfeed_workers.formats import Format
+from towerfeed_workers.formats.base import Format, Unpacked
 from towerfeed_workers.index import ENTRY, Index
-from towerfeed_workers.inflate import Inflated
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 
 
 class ShardFile:
-    """An open shard. Its `key` names this version of the file, read this way, in caches."""
+    """A shard that is open, if it is a file. Its `key` names this version of it, read this way, in caches."""
 
-    def __init__(self, path: bytes, format: Format) -> None:
-        self.path, self.format = path, format
-        self.descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, shard: Shard, format: Format) -> None:
+        self.shard, self.path, self.format = shard, shard.path, format
+        self.descriptor = None if is_url(shard.path) else os.open(shard.path, os.O_RDONLY)
         self.version = self.current_version()
 
-    def current_version(self) -> tuple[int, int, int]:
+    def current_version(self) -> tuple[int, ...]:
+        if self.descriptor is None:
+            return self.shard.size_bytes, self.shard.modified_ns
         status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # `cp -p` keeps the first two, never the last
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return hashlib.sha256(repr((_CACHE_FORMAT, self.format.key, self.path, self.version)).encode()).hexdigest()[:32]
 
@@ -37,7 +42,8 @@ class ShardFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self.descriptor)
+        if self.descriptor is not None:
+            os.close(self.descriptor)
 
 
 class Store:
@@ -46,8 +52,8 @@ class Store:
         self._ask_peer = ask_peer
         self.advance = advance  # tells the coordinator that a long task has not hung
 
-    def index(self, file: ShardFile, peer: str = "") -> Index:
-        name = f"{file.key}.index"
+    def index(self, file: ShardFile) -> Index:
+        name, peer = f"{file.key}.index", file.shard.indexed_at
         if index := Index.from_bytes(self._cache.read(name) or b""):
             return index
         self.advance()
@@ -58,61 +64,83 @@ class Store:
 
     @contextlib.contextmanager
     def plain(self, file: ShardFile, index: Index) -> Iterator[int]:
-        """A descriptor for the bytes that the index's offsets count."""
+        """A descriptor for the bytes that the index counts."""
         if not index.compressed:
-            yield file.descriptor
+            with self.raw(file) as descriptor:
+                yield descriptor
             return
-        name = f"{file.key}.data"
+
+        def blocks() -> Iterator[bytes]:
+            with self.raw(file) as raw:
+                yield from self._checked(file, file.format.unpack(raw, file.path) or ())
+            self._cache.remove(f"{file.key}.raw")
+
+        with self._entry(f"{file.key}.data", blocks()) as descriptor:
+            yield descriptor
+
+    def download(self, file: ShardFile) -> None:
+        if (copy := self._cache.open(f"{file.key}.data")) is not None:
+            os.close(copy)
+            return
+        with self.raw(file):
+            return
+
+    def forget(self, file: ShardFile) -> None:
+        for kind in ("index", "data", "raw"):
+            self._cache.remove(f"{file.key}.{kind}")
+
+    def raw(self, file: ShardFile) -> contextlib.AbstractContextManager[int]:
+        if file.descriptor is not None:
+            return contextlib.nullcontext(file.descriptor)
+        return self._entry(f"{file.key}.raw", remote.download(file.shard, self.advance))
+
+    @contextlib.contextmanager
+    def _entry(self, name: str, blocks: Iterable[bytes]) -> Iterator[int]:
+        """`blocks` are asked for only if the cache lacks it."""
         if (descriptor := self._cache.open(name)) is None:
             with self._cache.turn(name, self.advance):
                 if (descriptor := self._cache.open(name)) is None:
-                    descriptor, _ = self._inflate(file)
+                    descriptor = self._cache.write(name, blocks, durable=True)
         try:
             yield descriptor
         finally:
             os.close(descriptor)
 
-    def forget(self, file: ShardFile) -> None:
-        self._cache.remove(f"{file.key}.index")
-        self._cache.remove(f"{file.key}.data")
-
     def _scan(self, file: ShardFile) -> Index:
-        if not file.format.is_compressed(file.descriptor):
-            return file.format.scan(file.descriptor, file.path, self.advance)
-        descriptor, damage = self._inflate(file)
         try:
-            index = self._scan_inflated(file, descriptor, damage)
+            with self.raw(file) as raw:
+                if (unpacked := file.format.unpack(raw, file.path)) is None:
+                    return file.format.scan(raw, file.path, self.advance)
+                copy = self._cache.write(f"{file.key}.data", self._checked(file, unpacked), durable=True)
+            self._cache.remove(f"{file.key}.raw")
+            try:
+                index = self._scan_copy(file, copy, unpacked)
+            finally:
+                os.close(copy)
         except DataError:
             self.forget(file)
             raise
-        finally:
-            os.close(descriptor)
-        return dataclasses.replace(index, compressed=True, damage=damage or index.damage)
+        return dataclasses.replace(index, compressed=True, damage=unpacked.damage or index.damage)
 
-    def _scan_inflated(self, file: ShardFile, descriptor: int, damage: str) -> Index:
+    def _scan_copy(self, file: ShardFile, descriptor: int, unpacked: Unpacked) -> Index:
         try:
             index = file.format.scan(descriptor, file.path, self.advance)
         except DataError:
-            if not damage:
+            if not unpacked.damage:
                 raise
             return Index(np.empty(0, ENTRY))  # what came out of it says nothing about its kind
         ends = index.entries["offset"][-1:] + index.entries["length"][-1:]
-        if damage and not file.format.frame_bytes and (ends == os.fstat(descriptor).st_size).any():
-            # With no frame round it, a record that was cut short looks whole.
+        if unpacked.damage and (ends == os.fstat(descriptor).st_size).any():
+            # With nothing after it, a record that was cut short looks whole.
             return Index(index.entries[:-1], damage_offset=int(index.entries["offset"][-1]))
         return index
 
-    def _inflate(self, file: ShardFile) -> tuple[int, str]:
-        inflated = Inflated(file.descriptor, file.path)
-
-        def blocks() -> Iterator[bytes]:
-            for block in inflated:
-                self.advance()
-                yield block
-            if file.current_version() != file.version:
-                raise changed(file.path)
-
-        return self._cache.write(f"{file.key}.data", blocks(), durable=True), inflated.damage
+    def _checked(self, file: ShardFile, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self.advance()
+            yield block
+        if file.current_version() != file.version:
+            raise changed(file.path)
 
 
 def changed(path: bytes) -> DataError:

@@ -10,15 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from towerfeed_protos.errors import Error, PipelineError
+from towerfeed_protos.order import STATEFUL_OPS, Draws
 from towerfeed_protos.structure import flatten
 from towerfeed_protos.tensors import Array
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers import cpus, generators
 from towerfeed_workers.keyed_ops import KeyedFunction, keras_draws_from_tensorflow, unkeyed_ops
 from towerfeed_workers.numpy_stages import arguments, check_row_count, require_dense
-from towerfeed_workers.order import STATEFUL_OPS, Draws
 from towerfeed_workers.py_funcs import py_funcs_are_seeded
-from towerfeed_workers.rows import Call, Interrupted, Layout, RecordFailed, Rows
+from towerfeed_workers.rows import WHOLE_MAP, Call, Interrupted, Layout, RecordFailed, Rows, with_specs
 from towerfeed_workers.tracebacks import check_imports, describe, describe_op_error, names_passing_errno
 
 _AUTOGRAPH_BY_DEFAULT = tf.__internal__.autograph.control_status_ctx()  # as it is outside any tf.function
@@ -28,14 +28,6 @@ if cpus.confined_threads:
     with contextlib.suppress(RuntimeError):  # the user's module has started TensorFlow, which then read the environment
         tf.config.threading.set_intra_op_parallelism_threads(cpus.confined_threads)
         tf.config.threading.set_inter_op_parallelism_threads(cpus.confined_threads)
-
-
-def with_specs(rows: Rows) -> Layout:
-    """Rows from Python have a known rank and no known size, so one trace serves all that a record may give."""
-    if rows.layout.specs is not None:
-        return rows.layout
-    specs = (tf.TensorSpec([None] * (c.ndim - 1), tf.string if c.dtype == object else c.dtype) for c in rows.columns)
-    return Layout(rows.layout.structure, tuple(specs))
 
 
 class _Traced(NamedTuple):
@@ -137,6 +129,10 @@ class TensorFlowElements(_TensorFlowSegment):
             for call in self._calls:
                 if call.kind == Stage.FILTER:
                     keep = [_predicate(call, _apply(call, arguments(element)))]
+                elif call.kind == Stage.LENGTH:
+                    element = element, _apply(call, arguments(element))
+                elif call.kind == WHOLE_MAP:
+                    element = _apply(call, (element,))
                 else:
                     element = _apply(
                         call, (element, next(seeds)) if call.kind == Stage.RANDOM_MAP else arguments(element)
@@ -202,6 +198,12 @@ def parser(call: Call) -> tuple[Call, bool]:
     Parsed together, features of varying length would be padded to the longest in the chunk, so that the stream would
     depend on chunk sizes.
     """
+    if call.kind == Stage.PARSE_SEQUENCE_EXAMPLE:
+        context, sequences = call.function
+        parse_one = functools.partial(
+            tf.io.parse_single_sequence_example, context_features=context, sequence_features=sequences
+        )
+        return call._replace(function=parse_one), False
     together = all(isinstance(feature, tf.io.FixedLenFeature) for feature in call.function.values())
     parse = tf.io.parse_example if together else tf.io.parse_single_example
     return call._replace(function=functools.partial(parse, features=call.function)), together

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from towerfeed_protos.order import Draws, example_key
 from towerfeed_workers.numpy_stages import check_splittable, require_dense
-from towerfeed_workers.order import Draws, example_key
 from towerfeed_workers.rows import Layout, Rows
 
 

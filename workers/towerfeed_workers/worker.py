@@ -1,6 +1,7 @@
 """A worker: takes tasks from the coordinator, runs them one at a time, and reports on each."""
 
 import functools
+import itertools
 import os
 import queue
 import threading
@@ -12,11 +13,14 @@ import grpc
 
 from towerfeed_protos import PROTOCOL_VERSION
 from towerfeed_protos.channels import Credentials, is_wildcard, join_address, server_tls_context
-from towerfeed_protos.errors import Error, ServiceError, from_rpc_error, to_failure
+from towerfeed_protos.errors import Error, ServiceError, from_rpc_error, printable, to_failure
 from towerfeed_protos.v1.coordinator_pb2 import Hello, Task, TaskResult, WorkerMessage, WorkerUpdate
 from towerfeed_protos.v1.coordinator_pb2_grpc import CoordinatorStub
+from towerfeed_protos.v1.pipeline_pb2 import Source
 from towerfeed_workers.addresses import listen
+from towerfeed_workers.background import Background
 from towerfeed_workers.cache import Cache
+from towerfeed_workers.formats import format_of
 from towerfeed_workers.job import Job
 from towerfeed_workers.listing import list_shards
 from towerfeed_workers.queue import Queue
@@ -47,7 +51,8 @@ class Worker:
         self.registered = threading.Event()
         self._settings = settings
         self._queue = Queue()
-        cache = Cache(Path(settings.cache_dir).expanduser().absolute(), settings.cache_bytes)
+        folder = Path(settings.cache_dir).expanduser().absolute()
+        cache = Cache(folder, settings.cache_bytes)
         self._store = Store(cache, Peers(settings.credentials).ask, self._advance)
         tls = server_tls_context(settings.tls_pem) if settings.tls_pem else None
         assert settings.host
@@ -63,6 +68,8 @@ class Worker:
         self._warnings: list[str] = []  # of the running task
         self._advanced = 0.0
         self._stopping = False
+        self._runner = threading.Thread(target=self._run_tasks, name="towerfeed-tasks", daemon=True)
+        self._background = Background()
         hello = Hello(
             protocol_version=PROTOCOL_VERSION,
             name=name,
@@ -70,13 +77,14 @@ class Worker:
             pid=os.getpid(),
             address=self._address,
             threads=threads,
+            cache=printable(f"{os.uname().nodename} {settings.host} {folder}"),
+            cache_bytes=settings.cache_bytes,
         )
         self._outbox.put(WorkerMessage(hello=hello))
 
     def run(self) -> None:
         """Works until the coordinator hangs up or goes away. Raises if it was never reached."""
-        runner = threading.Thread(target=self._run_tasks, name="towerfeed-tasks", daemon=True)
-        runner.start()
+        self._runner.start()
         try:
             stub, metadata = CoordinatorStub(self._channel), self._settings.credentials.metadata
             for update in stub.Work(iter(self._outbox.get, None), metadata=metadata):
@@ -87,7 +95,7 @@ class Worker:
         finally:
             self.stop()
             self._rows.close()
-            runner.join(_STOP_WAIT_S)
+            self._runner.join(_STOP_WAIT_S)
 
     def drain(self) -> None:
         """Safe in a signal handler."""
@@ -96,6 +104,7 @@ class Worker:
     def stop(self) -> None:
         self._stopping = True
         self._inbox.put(None)
+        self._background.stop()
         self._outbox.put(None)
         self._channel.close()
 
@@ -108,7 +117,10 @@ class Worker:
         for task in update.tasks:
             if task.HasField("chunk"):
                 self._waiting.add(task.chunk.chunk)
-            self._inbox.put(task)
+            if task.background:
+                self._background.add(task.job, functools.partial(self._answer, task), owed=True)
+            else:
+                self._inbox.put(task)
         for job in update.unloaded:
             self._inbox.put(job)
 
@@ -117,29 +129,39 @@ class Worker:
             if isinstance(item, int):
                 self._jobs.pop(item, None)
                 self._queue.release_job(item)
+                self._background.forget(item)
                 continue
-            result, self._advanced = TaskResult(task=item.id), time.monotonic()
-            began = self._advanced
-            try:
-                self._run(item, result)
-            except Error as error:
-                result.failure.CopyFrom(to_failure(error))
-            except BaseException as error:  # whatever it is, it fails one job and not this thread
-                result.failure.CopyFrom(to_failure(ServiceError(f"A worker failed with {describe(error)}")))
+            self._advanced = time.monotonic()
+            self._answer(item)
+
+    def _answer(self, task: Task) -> None:
+        result, began = TaskResult(task=task.id), time.monotonic()
+        try:
+            self._run(task, result)
+        except Error as error:
+            result.failure.CopyFrom(to_failure(error))
+        except BaseException as error:  # whatever it is, it fails one job and not this thread
+            result.failure.CopyFrom(to_failure(ServiceError(f"A worker failed with {describe(error)}")))
+        if not task.background:
             result.warnings.extend(self._warnings)
             self._warnings.clear()
-            result.seconds = time.monotonic() - began
-            self._outbox.put(WorkerMessage(result=result))
+        result.seconds = time.monotonic() - began
+        self._outbox.put(WorkerMessage(result=result))
 
     def _run(self, task: Task, result: TaskResult) -> None:
         if task.HasField("list"):
-            shards = reading(task.list.patterns[0], functools.partial(list_shards, task.list))
+            shards = reading(task.list.patterns[0], functools.partial(list_shards, task.list, self._advance))
             result.shards.shards.extend(shards)
         elif task.HasField("index"):
-            for shard in task.index.shards:
-                result.shards.shards.append(index_shard(task.index.source, shard, self._store, self._address))
+            formats = [(source, format_of(source, self._settings.in_trainer)) for source in task.index.sources]
+            for shard, (source, format) in zip(task.index.shards, itertools.cycle(formats)):
+                if source.format != Source.FILES:
+                    shard = index_shard(shard, format, bool(source.skip_bad_records), self._store)
+                    shard.indexed_at = self._address
+                result.shards.shards.append(shard)
         elif task.HasField("load"):
-            self._jobs[task.job] = Job(task.load, self._store, self._settings.in_trainer, self._warnings.append)
+            ahead = functools.partial(self._background.add, task.job)
+            self._jobs[task.job] = Job(task.load, self._store, self._settings.in_trainer, self._warnings.append, ahead)
         elif task.chunk.chunk in self._waiting:
             self._waiting.discard(task.chunk.chunk)
             report, held = self._jobs[task.job].run(task.chunk)
@@ -148,6 +170,7 @@ class Worker:
                 self._queue.put(task.chunk.chunk, task.job, held)
 
     def _advance(self) -> None:
-        if (now := time.monotonic()) - self._advanced > _ADVANCE_EVERY_S:
+        now = time.monotonic()
+        if now - self._advanced > _ADVANCE_EVERY_S and not self._background.is_this_thread():
             self._advanced = now
             self._outbox.put(WorkerMessage(advancing=True))

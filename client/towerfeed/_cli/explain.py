@@ -18,8 +18,9 @@ from towerfeed._pipeline import Pipeline
 from towerfeed._service import Service
 from towerfeed_protos.errors import StateError, UsageError
 from towerfeed_protos.shares import Shares
+from towerfeed_protos.tree import passes_per_epoch
 from towerfeed_protos.v1 import pipeline_pb2
-from towerfeed_protos.v1.pipeline_pb2 import Position, Stage
+from towerfeed_protos.v1.pipeline_pb2 import Cursor, Position, Stage
 
 State = dict[str, Any] | None
 
@@ -66,9 +67,9 @@ def _order_only(pipeline: Pipeline) -> Pipeline:
     """Without the stages that cannot change which record is where, so that the way to the step is quick."""
     spec = pipeline_pb2.Pipeline()
     spec.CopyFrom(pipeline._spec)
-    while (
-        spec.stages and spec.stages[-1].kind not in (Stage.FILTER, Stage.UNBATCH) and not spec.source.skip_bad_records
-    ):
+    if spec.parts or spec.source.skip_bad_records:
+        return pipeline
+    while spec.stages and spec.stages[-1].kind not in (Stage.FILTER, Stage.UNBATCH, Stage.LENGTH):
         del spec.stages[-1]
     return dataclasses.replace(pipeline, _spec=spec, _functions=pipeline._functions[: len(spec.stages)])
 
@@ -83,20 +84,28 @@ def _walk_on(feed: Feed, step: int) -> State:
 
 
 def _start_of(feed: Feed, known: dict[str, Any], epoch: int, step: int) -> dict[str, Any]:
-    return _state.to_dict(known["fingerprint"], Position(epoch=epoch, step=step))
+    cursor = Cursor(turn=epoch * passes_per_epoch(feed._join.pipeline.extent))
+    return _state.to_dict(known["fingerprint"], Position(epoch=epoch, step=step, cursors=[cursor]))
 
 
 def _walk_back(feed: Feed, known: dict[str, Any], step: int) -> State:
     """A stream runs only forwards, so each epoch is read from its start, the latest first."""
-    back, goal = known["step"] - step, known["cursors"]
+    if feed._join.pipeline.weights:  # where a mix's epoch starts depends on all before it
+        feed.seek(None)
+        return _walk_on(feed, step)
+
+    def place(state: dict[str, Any]) -> object:
+        return state["cursors"], state["taken"]
+
+    back, goal = known["step"] - step, place(known)
     for epoch in range(known["epoch"], -1, -1):
         start = _start_of(feed, known, epoch, 0)
-        if start["cursors"] == goal:
+        if place(start) == goal:
             continue
         feed.seek(start)
         states = collections.deque([start], maxlen=back)
         for batch in feed.epoch():
-            if batch.state["cursors"] == goal:
+            if place(batch.state) == goal:
                 # Where the count of all steps up to here is known, it shows whether the batch size was always this one.
                 length = feed.steps_per_epoch
                 if (length or not epoch) and epoch * (length or 0) + batch.step + 1 != step + back:
@@ -107,7 +116,7 @@ def _walk_back(feed: Feed, known: dict[str, Any], step: int) -> State:
             states.append(batch.state)
         if len(states) == back:
             return states[0]
-        back, goal = back - len(states), start["cursors"]
+        back, goal = back - len(states), place(start)
     raise StateError(_NOT_ON_THE_WAY)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from towerfeed._batch import ArraySpec
 from towerfeed._feed import Feed, require_feed
-from towerfeed.tensorflow._staging import to_tensor
+from towerfeed.tensorflow._staging import tensor_spec, to_tensor
 from towerfeed_protos.errors import UsageError
 from towerfeed_protos.structure import flatten
 
@@ -22,11 +23,9 @@ def as_dataset(feed: Feed, *, with_mask: bool = False) -> Any:
     require_feed("as_dataset", feed)
     if (form := feed._form()) is None:
         raise UsageError("The feed has no step left, so its shapes are not known.")
-    specs = form.array_specs()
+    specs = form.leaf_specs(form.shares.towers)
     rows = specs[0].shape[0] if with_mask or feed._join.pipeline.drop_remainder else None
-    signature = form.structure.pack(
-        tf.TensorSpec((rows, *spec.shape[1:]), tf.string if spec.dtype == object else spec.dtype) for spec in specs
-    )
+    signature = form.structure.pack(tensor_spec(ArraySpec((rows, *spec.shape[1:]), spec.dtype)) for spec in specs)
     start, lock = feed.state, threading.Lock()
     newest: object = None
 

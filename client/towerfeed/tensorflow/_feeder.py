@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towerfeed._assembly import Assembly, Form
-from towerfeed._batch import Batch
+from towerfeed._assembly import Assembly
+from towerfeed._form import Form
 from towerfeed._membership import Membership
 from towerfeed.tensorflow._staging import Areas, Ticket, Tickets, to_tensor
 from towerfeed_protos.errors import printable
@@ -150,8 +150,8 @@ class Feeder:
 
     def _feed(self, step: Assembly) -> None:
         self._ops.prepare(step.form)
-        self._ops.stage([[*arrays, mask] for arrays, mask in map(step.tower, range(step.form.shares.towers))])
-        batch = step.batch(Batch, None, None)
+        self._ops.stage(list(map(step.tower, range(step.form.shares.towers))))
+        batch = step.batch(None)
         self._ops.enqueue(
             [Ticket.STEP, batch.count, batch.epoch, batch.step, batch.last_in_epoch], json.dumps(batch.state)
         )

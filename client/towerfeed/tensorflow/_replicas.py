@@ -48,8 +48,10 @@ class Replicas:
         self._towers.__exit__(kind, error, traceback)
 
     def _merge(self, batches: list[Batch]) -> Batch:
-        data, mask = per_replica(self._strategy, [(batch.data, batch.mask) for batch in batches])
-        return dataclasses.replace(batches[0], data=data, mask=mask)
+        data, mask, lengths = per_replica(
+            self._strategy, [(batch.data, batch.mask, batch.lengths) for batch in batches]
+        )
+        return dataclasses.replace(batches[0], data=data, mask=mask, lengths=lengths)
 
 
 def distribute(feed: Feed, strategy: Any, *, capacity: int = 2) -> Replicas:

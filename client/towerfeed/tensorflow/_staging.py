@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towerfeed._assembly import Form
+from towerfeed._batch import ArraySpec
 from towerfeed._buffers import ALIGNMENT
+from towerfeed._form import Form
 from towerfeed_protos.tensors import Array
 
 
@@ -51,12 +52,8 @@ class Tickets:
 
 class Areas:
     def __init__(self, form: Form, devices: Sequence[str]) -> None:
-        rows = form.shares.tower_rows
-        self.structure = form.structure
-        self.specs = [
-            tf.TensorSpec((rows, *column.row_shape), tf.string if column.packed else column.dtype)
-            for column in form.columns
-        ] + [tf.TensorSpec([rows], tf.bool)]
+        self.form = form
+        self.specs = list(map(tensor_spec, form.leaf_specs(towers=1)))
         self._areas: list[tuple[int, str, list[int], dict[str, Any]]] = []  # tower, device, columns, attributes
         self._towers = len(devices)
         for tower, device in enumerate(devices):
@@ -90,6 +87,10 @@ class Areas:
             with tf.device(device):
                 done.append(tf.raw_ops.StageClear(dtypes=[self.specs[i].dtype for i in columns], **name))
         return done
+
+
+def tensor_spec(spec: ArraySpec) -> Any:
+    return tf.TensorSpec(spec.shape, tf.string if spec.dtype == object else spec.dtype)
 
 
 def to_tensor(array: Array) -> Any:

@@ -1,5 +1,6 @@
 """A `Batch` that can cross into and out of `tf.function`, and be fetched by a Session."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, Self
@@ -17,16 +18,25 @@ class TensorBatch(Batch):
     They cross as arrays, since `tf.function` would trace again for every new Python number.
     """
 
-    def __tf_flatten__(self) -> tuple[tuple[()], tuple[Any, ...]]:
+    def __tf_flatten__(self) -> tuple[tuple[bool, ...], tuple[Any, ...]]:
         numbers = (self.count, self.epoch, self.step, self.last_in_epoch)
         state = np.array(json.dumps(self.state).encode(), object) if isinstance(self.state, dict) else self.state
-        return (), (self.data, self.mask, *(np.array(n) if isinstance(n, int) else n for n in numbers), state)
+        # Without the Nones among them, which a Session cannot fetch.
+        lengths = tf.nest.flatten(self.lengths)
+        padded = tuple(length is not None for length in lengths)
+        scalars = (np.array(n) if isinstance(n, int) else n for n in numbers)
+        return padded, (self.data, self.mask, tuple(itertools.compress(lengths, padded)), *scalars, state)
 
     @classmethod
-    def __tf_unflatten__(cls, metadata: object, components: Sequence[Any]) -> Self:
-        data, mask, *scalars = components
+    def __tf_unflatten__(cls, padded: tuple[bool, ...], components: Sequence[Any]) -> Self:
+        data, mask, given, *scalars = components
+        lengths, leaves = None, iter(given)
+        if any(padded):
+            lengths = tf.nest.pack_sequence_as(data, [next(leaves) if has else None for has in padded])
         count, epoch, step, last, state = map(_value, scalars)
-        return cls(data, mask, count, epoch, step, last, json.loads(state) if isinstance(state, bytes) else state)
+        return cls(
+            data, mask, count, epoch, step, last, json.loads(state) if isinstance(state, bytes) else state, lengths
+        )
 
 
 def _value(scalar: Any) -> Any:

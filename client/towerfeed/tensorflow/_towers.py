@@ -150,7 +150,8 @@ class Towers:
     def _batch(self, tensors: list[Any], *facts: Any) -> Batch:
         areas = self._running.ops.areas
         assert areas
-        return TensorBatch(areas.structure.pack(tensors[:-1]), tensors[-1], *facts)
+        data, mask, lengths = areas.form.pack(tensors)
+        return TensorBatch(data, mask, *facts, lengths=lengths)  # type: ignore[misc]
 
     def _pause(self) -> None:
         self._running.pause()

@@ -165,7 +165,7 @@ class Plan(_message.Message):
     def __init__(self, incarnation: _Optional[int] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., steps_per_epoch: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("epoch", "count", "after", "chunks", "workers", "starts", "counts")
+    __slots__ = ("epoch", "count", "after", "chunks", "workers", "starts", "counts", "rows", "places", "sizes")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,9 @@ class Manifest(_message.Message):
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     count: int
     after: _pipeline_pb2.Position
@@ -180,7 +183,10 @@ class Manifest(_message.Message):
     workers: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., after: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., chunks: _Optional[_Iterable[int]] = ..., workers: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    places: _containers.RepeatedScalarFieldContainer[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., after: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., chunks: _Optional[_Iterable[int]] = ..., workers: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("step", "failure")
@@ -203,20 +209,24 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., result: _Optional[_Union[TaskResult, _Mapping]] = ..., advancing: bool = ..., draining: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "name", "host", "pid", "address", "threads")
+    __slots__ = ("protocol_version", "name", "host", "pid", "address", "threads", "cache", "cache_bytes")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     name: str
     host: str
     pid: int
     address: str
     threads: int
-    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., threads: _Optional[int] = ...) -> None: ...
+    cache: str
+    cache_bytes: int
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., threads: _Optional[int] = ..., cache: _Optional[str] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class WorkerUpdate(_message.Message):
     __slots__ = ("incarnation", "released", "tasks", "unloaded")
@@ -231,28 +241,30 @@ class WorkerUpdate(_message.Message):
     def __init__(self, incarnation: _Optional[int] = ..., released: _Optional[_Iterable[int]] = ..., tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., unloaded: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "job", "list", "index", "load", "chunk")
+    __slots__ = ("id", "job", "list", "index", "load", "chunk", "background")
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     LIST_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     id: int
     job: int
     list: _pipeline_pb2.Source
     index: IndexTask
     load: LoadTask
     chunk: ChunkTask
-    def __init__(self, id: _Optional[int] = ..., job: _Optional[int] = ..., list: _Optional[_Union[_pipeline_pb2.Source, _Mapping]] = ..., index: _Optional[_Union[IndexTask, _Mapping]] = ..., load: _Optional[_Union[LoadTask, _Mapping]] = ..., chunk: _Optional[_Union[ChunkTask, _Mapping]] = ...) -> None: ...
+    background: bool
+    def __init__(self, id: _Optional[int] = ..., job: _Optional[int] = ..., list: _Optional[_Union[_pipeline_pb2.Source, _Mapping]] = ..., index: _Optional[_Union[IndexTask, _Mapping]] = ..., load: _Optional[_Union[LoadTask, _Mapping]] = ..., chunk: _Optional[_Union[ChunkTask, _Mapping]] = ..., background: bool = ...) -> None: ...
 
 class IndexTask(_message.Message):
-    __slots__ = ("source", "shards")
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("sources", "shards")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
-    source: _pipeline_pb2.Source
+    sources: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Source]
     shards: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
-    def __init__(self, source: _Optional[_Union[_pipeline_pb2.Source, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sources: _Optional[_Iterable[_Union[_pipeline_pb2.Source, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
 
 class LoadTask(_message.Message):
     __slots__ = ("pipeline", "seed", "shards")
@@ -261,22 +273,42 @@ class LoadTask(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     pipeline: _pipeline_pb2.Pipeline
     seed: int
-    shards: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
-    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., seed: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
+    shards: _containers.RepeatedCompositeFieldContainer[ShardList]
+    def __init__(self, pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., seed: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[ShardList, _Mapping]]] = ...) -> None: ...
 
-class ChunkTask(_message.Message):
-    __slots__ = ("chunk", "epoch", "start", "stop", "blame")
-    CHUNK_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
+class Span(_message.Message):
+    __slots__ = ("track", "turn", "window", "start", "stop", "shards", "indexed", "others", "left")
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
-    BLAME_FIELD_NUMBER: _ClassVar[int]
-    chunk: int
-    epoch: int
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    INDEXED_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    track: int
+    turn: int
+    window: int
     start: int
     stop: int
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    indexed: _containers.RepeatedCompositeFieldContainer[_pipeline_pb2.Shard]
+    others: _containers.RepeatedScalarFieldContainer[int]
+    left: bool
+    def __init__(self, track: _Optional[int] = ..., turn: _Optional[int] = ..., window: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., shards: _Optional[_Iterable[int]] = ..., indexed: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ..., others: _Optional[_Iterable[int]] = ..., left: bool = ...) -> None: ...
+
+class ChunkTask(_message.Message):
+    __slots__ = ("chunk", "spans", "phase", "blame")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    BLAME_FIELD_NUMBER: _ClassVar[int]
+    chunk: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    phase: int
     blame: str
-    def __init__(self, chunk: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., blame: _Optional[str] = ...) -> None: ...
+    def __init__(self, chunk: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., phase: _Optional[int] = ..., blame: _Optional[str] = ...) -> None: ...
 
 class TaskResult(_message.Message):
     __slots__ = ("task", "seconds", "failure", "shards", "chunk", "warnings")
@@ -301,7 +333,7 @@ class ShardList(_message.Message):
     def __init__(self, shards: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ...) -> None: ...
 
 class ChunkResult(_message.Message):
-    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes", "oversized", "read_s", "stage_s")
+    __slots__ = ("counts", "faults", "spec", "first_row", "size_bytes", "read_bytes", "oversized", "read_s", "stage_s", "partial", "offsets", "sizes")
     class StageSEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -318,6 +350,9 @@ class ChunkResult(_message.Message):
     OVERSIZED_FIELD_NUMBER: _ClassVar[int]
     READ_S_FIELD_NUMBER: _ClassVar[int]
     STAGE_S_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     spec: _rows_pb2.ElementSpec
@@ -327,7 +362,10 @@ class ChunkResult(_message.Message):
     oversized: bool
     read_s: float
     stage_s: _containers.ScalarMap[str, float]
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., oversized: bool = ..., read_s: _Optional[float] = ..., stage_s: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    partial: bool
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    sizes: bytes
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., spec: _Optional[_Union[_rows_pb2.ElementSpec, _Mapping]] = ..., first_row: _Optional[str] = ..., size_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., oversized: bool = ..., read_s: _Optional[float] = ..., stage_s: _Optional[_Mapping[str, float]] = ..., partial: bool = ..., offsets: _Optional[_Iterable[int]] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("offset", "shard", "record", "failure", "skippable")

@@ -8,17 +8,23 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Source(_message.Message):
-    __slots__ = ("format", "patterns", "directory", "skip_bad_records", "as_listed", "header_lines", "fixed_length", "with_paths")
+    __slots__ = ("format", "patterns", "directory", "skip_bad_records", "as_listed", "header_lines", "fixed_length", "with_paths", "splits", "fields", "fill", "code")
     class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TFRECORD: _ClassVar[Source.Format]
         LINES: _ClassVar[Source.Format]
         FIXED_LENGTH: _ClassVar[Source.Format]
         FILES: _ClassVar[Source.Format]
+        PARQUET: _ClassVar[Source.Format]
+        WEBDATASET: _ClassVar[Source.Format]
+        CUSTOM: _ClassVar[Source.Format]
     TFRECORD: Source.Format
     LINES: Source.Format
     FIXED_LENGTH: Source.Format
     FILES: Source.Format
+    PARQUET: Source.Format
+    WEBDATASET: Source.Format
+    CUSTOM: Source.Format
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     PATTERNS_FIELD_NUMBER: _ClassVar[int]
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +33,10 @@ class Source(_message.Message):
     HEADER_LINES_FIELD_NUMBER: _ClassVar[int]
     FIXED_LENGTH_FIELD_NUMBER: _ClassVar[int]
     WITH_PATHS_FIELD_NUMBER: _ClassVar[int]
+    SPLITS_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     format: Source.Format
     patterns: _containers.RepeatedScalarFieldContainer[bytes]
     directory: bytes
@@ -35,7 +45,11 @@ class Source(_message.Message):
     header_lines: int
     fixed_length: FixedLength
     with_paths: bool
-    def __init__(self, format: _Optional[_Union[Source.Format, str]] = ..., patterns: _Optional[_Iterable[bytes]] = ..., directory: _Optional[bytes] = ..., skip_bad_records: _Optional[int] = ..., as_listed: bool = ..., header_lines: _Optional[int] = ..., fixed_length: _Optional[_Union[FixedLength, _Mapping]] = ..., with_paths: bool = ...) -> None: ...
+    splits: _containers.RepeatedScalarFieldContainer[str]
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    fill: str
+    code: Code
+    def __init__(self, format: _Optional[_Union[Source.Format, str]] = ..., patterns: _Optional[_Iterable[bytes]] = ..., directory: _Optional[bytes] = ..., skip_bad_records: _Optional[int] = ..., as_listed: bool = ..., header_lines: _Optional[int] = ..., fixed_length: _Optional[_Union[FixedLength, _Mapping]] = ..., with_paths: bool = ..., splits: _Optional[_Iterable[str]] = ..., fields: _Optional[_Iterable[str]] = ..., fill: _Optional[str] = ..., code: _Optional[_Union[Code, _Mapping]] = ...) -> None: ...
 
 class FixedLength(_message.Message):
     __slots__ = ("record_bytes", "header_bytes", "footer_bytes", "hop_bytes", "compressed")
@@ -68,8 +82,28 @@ class Extent(_message.Message):
     def __init__(self, source_records: _Optional[int] = ..., pass_records: _Optional[int] = ..., passes: _Optional[int] = ..., endless: bool = ..., epoch_records: _Optional[int] = ..., epoch_examples: _Optional[int] = ...) -> None: ...
 
 class Shuffle(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("window_shards", "run")
+    WINDOW_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    window_shards: int
+    run: int
+    def __init__(self, window_shards: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
+
+class Padding(_message.Message):
+    __slots__ = ("values", "multiples")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLES_FIELD_NUMBER: _ClassVar[int]
+    values: str
+    multiples: str
+    def __init__(self, values: _Optional[str] = ..., multiples: _Optional[str] = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("examples", "bucket_steps")
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_STEPS_FIELD_NUMBER: _ClassVar[int]
+    examples: int
+    bucket_steps: int
+    def __init__(self, examples: _Optional[int] = ..., bucket_steps: _Optional[int] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("kind", "name", "numpy")
@@ -81,12 +115,18 @@ class Stage(_message.Message):
         PARSE_EXAMPLE: _ClassVar[Stage.Kind]
         MAP_ROWS: _ClassVar[Stage.Kind]
         UNBATCH: _ClassVar[Stage.Kind]
+        PARSE_SEQUENCE_EXAMPLE: _ClassVar[Stage.Kind]
+        CAST: _ClassVar[Stage.Kind]
+        LENGTH: _ClassVar[Stage.Kind]
     MAP: Stage.Kind
     RANDOM_MAP: Stage.Kind
     FILTER: Stage.Kind
     PARSE_EXAMPLE: Stage.Kind
     MAP_ROWS: Stage.Kind
     UNBATCH: Stage.Kind
+    PARSE_SEQUENCE_EXAMPLE: Stage.Kind
+    CAST: Stage.Kind
+    LENGTH: Stage.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUMPY_FIELD_NUMBER: _ClassVar[int]
@@ -138,7 +178,7 @@ class Code(_message.Message):
     def __init__(self, functions: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[SourceFile, _Mapping]]] = ..., python_version: _Optional[str] = ..., flags: _Optional[_Mapping[str, bytes]] = ..., tensorflow_v1: bool = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code", "extent", "origins")
+    __slots__ = ("source", "shuffle", "stages", "batch_size", "drop_remainder", "code", "extent", "origins", "parts", "names", "weights", "lead", "padding", "blocks")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +187,12 @@ class Pipeline(_message.Message):
     CODE_FIELD_NUMBER: _ClassVar[int]
     EXTENT_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LEAD_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
     source: Source
     shuffle: Shuffle
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
@@ -155,21 +201,31 @@ class Pipeline(_message.Message):
     code: Code
     extent: Extent
     origins: bool
-    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., origins: bool = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[Pipeline]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    weights: _containers.RepeatedScalarFieldContainer[int]
+    lead: int
+    padding: Padding
+    blocks: Blocks
+    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., code: _Optional[_Union[Code, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., origins: bool = ..., parts: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., names: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[int]] = ..., lead: _Optional[int] = ..., padding: _Optional[_Union[Padding, _Mapping]] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("path", "size_bytes", "records", "digest", "indexed_at")
+    __slots__ = ("path", "size_bytes", "records", "digest", "indexed_at", "modified_ns", "cached_bytes")
     PATH_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     INDEXED_AT_FIELD_NUMBER: _ClassVar[int]
+    MODIFIED_NS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
     path: bytes
     size_bytes: int
     records: int
     digest: bytes
     indexed_at: str
-    def __init__(self, path: _Optional[bytes] = ..., size_bytes: _Optional[int] = ..., records: _Optional[int] = ..., digest: _Optional[bytes] = ..., indexed_at: _Optional[str] = ...) -> None: ...
+    modified_ns: int
+    cached_bytes: int
+    def __init__(self, path: _Optional[bytes] = ..., size_bytes: _Optional[int] = ..., records: _Optional[int] = ..., digest: _Optional[bytes] = ..., indexed_at: _Optional[str] = ..., modified_ns: _Optional[int] = ..., cached_bytes: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("seed", "stages", "shards", "records", "names", "sizes", "content")
@@ -189,21 +245,37 @@ class Fingerprint(_message.Message):
     content: str
     def __init__(self, seed: _Optional[int] = ..., stages: _Optional[str] = ..., shards: _Optional[int] = ..., records: _Optional[int] = ..., names: _Optional[str] = ..., sizes: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
 
-class Position(_message.Message):
-    __slots__ = ("epoch", "step", "record", "example", "skipped", "examples")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    STEP_FIELD_NUMBER: _ClassVar[int]
+class Cursor(_message.Message):
+    __slots__ = ("turn", "window", "record", "example")
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_FIELD_NUMBER: _ClassVar[int]
-    SKIPPED_FIELD_NUMBER: _ClassVar[int]
-    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    step: int
+    turn: int
+    window: int
     record: int
     example: int
+    def __init__(self, turn: _Optional[int] = ..., window: _Optional[int] = ..., record: _Optional[int] = ..., example: _Optional[int] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("epoch", "step", "cursors", "taken", "skipped", "examples", "records", "phase")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CURSORS_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    step: int
+    cursors: _containers.RepeatedCompositeFieldContainer[Cursor]
+    taken: int
     skipped: int
     examples: int
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., record: _Optional[int] = ..., example: _Optional[int] = ..., skipped: _Optional[int] = ..., examples: _Optional[int] = ...) -> None: ...
+    records: int
+    phase: int
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., cursors: _Optional[_Iterable[_Union[Cursor, _Mapping]]] = ..., taken: _Optional[int] = ..., skipped: _Optional[int] = ..., examples: _Optional[int] = ..., records: _Optional[int] = ..., phase: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message")

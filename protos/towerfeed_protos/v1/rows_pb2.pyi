@@ -48,18 +48,20 @@ class ElementSpec(_message.Message):
     def __init__(self, structure: _Optional[_Union[Structure, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
 
 class RowRequest(_message.Message):
-    __slots__ = ("incarnation", "chunks", "starts", "counts", "index")
+    __slots__ = ("incarnation", "chunks", "starts", "counts", "index", "rows")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     incarnation: int
     chunks: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     index: str
-    def __init__(self, incarnation: _Optional[int] = ..., chunks: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., index: _Optional[str] = ...) -> None: ...
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, incarnation: _Optional[int] = ..., chunks: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., index: _Optional[str] = ..., rows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RowHeader(_message.Message):
     __slots__ = ("missing", "packed_bytes")

@@ -8,22 +8,22 @@ import numpy as np
 
 from towerfeed_protos.errors import DataError, printable
 from towerfeed_protos.limits import RECORD_BYTES_MAX, check_bytes
+from towerfeed_workers.formats.base import ByteRecords, Unpacked
 from towerfeed_workers.index import ENTRY, Index, entries_of
-from towerfeed_workers.inflate import GZIP_MAGIC
+from towerfeed_workers.inflate import GZIP_MAGIC, Inflated
 
 _BLOCK_BYTES = 1 << 20
 _LF, _CR = b"\n\r"
 
 
-class Lines:
-    frame_bytes = 0
-
+class Lines(ByteRecords):
     def __init__(self, header_lines: int) -> None:
         self.key = f"lines {header_lines}"
         self._header_lines = header_lines
 
-    def is_compressed(self, descriptor: int) -> bool:
-        return os.pread(descriptor, 2, 0) == GZIP_MAGIC  # not ZLIB's magic, which "x^" at the start of a text matches
+    def unpack(self, descriptor: int, path: bytes) -> Unpacked | None:
+        # Not by ZLIB's magic, which "x^" at the start of a text matches.
+        return Inflated(descriptor, path) if os.pread(descriptor, 2, 0) == GZIP_MAGIC else None
 
     def scan(self, descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
         size = os.fstat(descriptor).st_size
@@ -49,9 +49,6 @@ class Lines:
             blocks.append(entries_of(block, start, starts, ends - ((ends > starts) & (values[ends - 1] == _CR))))
             start += int(ends[-1]) + 1
         return Index(np.concatenate(blocks)[self._header_lines :], damage_offset=size)
-
-    def still_has_checksum(self, descriptor: int, end: int, checksum: int) -> bool:
-        return False
 
 
 def _refuse_what_would_be_misread(head: bytes, path: bytes) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Numbers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 Key = Any  # an int or Keys: the same arithmetic serves one row and many
 
@@ -36,15 +37,58 @@ def _mix(value: Key) -> Key:
     return value ^ (value >> 31)
 
 
-def shuffled(places: NDArray[np.int64], records: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    """The records that stand at `places` in an epoch's permutation of `records`.
+def shuffled(places: Numbers, records: int, seed: int, turn: int) -> Numbers:
+    """The records that stand at `places` in one pass's permutation of `records`."""
+    return _permuted(places, records, _words(b"order", _ROUNDS, seed, turn, 0))
 
-    A Feistel network permutes a rectangle just large enough for the records. A value that lands beyond them goes
-    through again until it does not, which keeps the whole a permutation.
+
+def track_seed(seed: int, track: int) -> int:
+    """For a part of a mix, so that two of one size have nothing in common."""
+    return _words(b"track", 1, seed, track)[0] >> 1
+
+
+def window_shards(shards: int, size: int, seed: int, turn: int, window: int) -> Numbers:
+    places = np.arange(window * size, min((window + 1) * size, shards))
+    return _permuted(places, shards, _words(b"shards", _ROUNDS, seed, turn))
+
+
+def dealt(places: Numbers, counts: Numbers, run: int, seed: int, turn: int, window: int) -> tuple[Numbers, Numbers]:
+    """For places in a window whose shards have `counts` records: which shard each is in, and which record there.
+
+    Each shard's own permutation is cut into runs. The whole runs come in a permutation, and then what is left over.
     """
-    height = max(math.isqrt(records - 1) + 1, _SIDE_MIN)
+    runs, rest = np.divmod(counts, run)
+    whole = places < runs.sum() * run
+    shards, ranks = np.empty_like(places), np.empty_like(places)
+    keys = _words(b"runs", _ROUNDS, seed, turn, window)
+    shards[whole], number = _among(runs, _permuted(places[whole] // run, int(runs.sum()), keys))
+    ranks[whole] = number * run + places[whole] % run
+    shards[~whole], number = _among(rest, _permuted(places[~whole] - runs.sum() * run, int(rest.sum()), keys))
+    ranks[~whole] = runs[shards[~whole]] * run + number
+    for shard in np.unique(shards).tolist():
+        own = shards == shard
+        ranks[own] = _permuted(ranks[own], int(counts[shard]), _words(b"shard", _ROUNDS, seed, turn, window, shard))
+    return shards, ranks
+
+
+def block_order(size: int, seed: int, epoch: int, block: int, label: bytes = b"block") -> Numbers:
+    return _permuted(np.arange(size), size, _words(label, _ROUNDS, seed, epoch, block))
+
+
+def _among(counts: Numbers, numbers: Numbers) -> tuple[Numbers, Numbers]:
+    """Which of some groups each number falls into, and where in it."""
+    ends = np.cumsum(counts)
+    groups = ends.searchsorted(numbers, "right")
+    return groups, numbers - (ends - counts)[groups]
+
+
+def _permuted(places: Numbers, records: int, keys: tuple[int, ...]) -> Numbers:
+    """A Feistel network permutes a rectangle just large enough for the records.
+
+    A value that lands beyond them goes through again until it does not, which keeps the whole a permutation.
+    """
+    height = max(math.isqrt(max(records - 1, 0)) + 1, _SIDE_MIN)
     width = max(-(-records // height), _SIDE_MIN)
-    keys = _words(b"order", _ROUNDS, seed, epoch, 0)  # the last number is the window
     values = places.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):

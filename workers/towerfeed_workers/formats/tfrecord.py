@@ -13,6 +13,7 @@ import numpy as np
 
 from towerfeed_protos.errors import DataError, printable
 from towerfeed_protos.limits import RECORD_BYTES_MAX, check_bytes
+from towerfeed_workers.formats.base import ByteRecords, Unpacked
 from towerfeed_workers.index import ENTRY, Index
 from towerfeed_workers.inflate import GZIP_MAGIC, Inflated, looks_compressed
 
@@ -40,11 +41,19 @@ def _starts_with_record(head: bytes) -> bool:
     return bool(checksum == _length_checksum(length))
 
 
-class TFRecords:
+def framed(record: bytes) -> bytes:
+    header = struct.pack("<QI", len(record), _length_checksum(len(record)))
+    return header + record + _masked(google_crc32c.value(record)).to_bytes(4, "little")
+
+
+class TFRecords(ByteRecords):
     key = "tfrecord"
     frame_bytes = _HEADER_BYTES
 
-    def is_compressed(self, descriptor: int) -> bool:
+    def unpack(self, descriptor: int, path: bytes) -> Unpacked | None:
+        return Inflated(descriptor, path) if self._is_compressed(descriptor) else None
+
+    def _is_compressed(self, descriptor: int) -> bool:
         head = os.pread(descriptor, _HEADER_BYTES, 0)
         # In this order: the length of a plain file's first record can look like either kind of magic.
         if _starts_with_record(head) or not looks_compressed(head):

@@ -7,21 +7,20 @@ import numpy as np
 
 from towerfeed_protos.errors import DataError, printable
 from towerfeed_protos.v1.pipeline_pb2 import FixedLength
+from towerfeed_workers.formats.base import ByteRecords, Unpacked
 from towerfeed_workers.index import ENTRY, Index, entries_of
-from towerfeed_workers.inflate import GZIP_MAGIC
+from towerfeed_workers.inflate import GZIP_MAGIC, Inflated
 
 _BLOCK_BYTES = 1 << 20
 
 
-class FixedLengthRecords:
-    frame_bytes = 0
-
+class FixedLengthRecords(ByteRecords):
     def __init__(self, layout: FixedLength) -> None:
         self.key = f"fixed length {layout}"
         self._layout = layout
 
-    def is_compressed(self, descriptor: int) -> bool:
-        return self._layout.compressed
+    def unpack(self, descriptor: int, path: bytes) -> Unpacked | None:
+        return Inflated(descriptor, path) if self._layout.compressed else None
 
     def scan(self, descriptor: int, path: bytes, advance: Callable[[], None]) -> Index:
         layout, size = self._layout, os.fstat(descriptor).st_size
@@ -44,6 +43,3 @@ class FixedLengthRecords:
                 f"only {body % hop:,} of its {hop:,} bytes are there, so the shard is cut off or the sizes are wrong"
             )
         return Index(np.concatenate(blocks), damage=damage, damage_offset=min(size, layout.header_bytes + count * hop))
-
-    def still_has_checksum(self, descriptor: int, end: int, checksum: int) -> bool:
-        return False

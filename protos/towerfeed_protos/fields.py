@@ -1,0 +1,42 @@
+"""Settings that are given for all of an element's leaves, or for some by field: a dict's key or a tuple's index."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from towerfeed_protos.errors import PipelineError
+
+Field = tuple[str | int, ...]  # what leads to a leaf
+
+
+class ByField:
+    def __init__(self, text: str) -> None:
+        """From JSON, which makes every key a string."""
+        given = json.loads(text or "null")
+        self._named: dict[str, Any] = given if isinstance(given, dict) else {}
+        self._all = None if isinstance(given, dict) else given
+
+    def names(self, field: Field) -> bool:
+        return any(str(key) in self._named for key in field)
+
+    def get(self, field: Field) -> Any:
+        """The innermost key that is named decides."""
+        return next((self._named[str(key)] for key in reversed(field) if str(key) in self._named), self._all)
+
+    def check(self, what: str, fields: Sequence[Field]) -> None:
+        check_names(what, self._named, fields)
+
+
+def check_names(what: str, names: Iterable[str | int], fields: Sequence[Field]) -> None:
+    known = {str(key) for field in fields for key in field}
+    for name in names:
+        if str(name) not in known:
+            raise PipelineError(f"{what} names the field {name!r}, and the element's are {sorted(known) or 'unnamed'}.")
+
+
+def pad_value(values: ByField, field: Field, is_string: bool) -> Any:
+    """One value for all fields is for those of its kind."""
+    value = values.get(field)
+    if value is None or (isinstance(value, str) != is_string and not values.names(field)):
+        return b"" if is_string else 0
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value

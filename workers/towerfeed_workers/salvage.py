@@ -1,0 +1,46 @@
+"""Runs stages on many records, and finds those that they fail on without losing the others."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from towerfeed_workers.retries import with_backoff
+from towerfeed_workers.rows import Interrupted, RecordFailed, Rows
+
+Run = Callable[[Rows], list[Rows]]
+Failure = tuple[int, RecordFailed | Interrupted]  # with the record's origin
+
+
+def salvage(
+    run: Run, groups: Sequence[Rows], skips_max: int, advance: Callable[[], None]
+) -> tuple[list[Rows], list[Failure]]:
+    """Each group has a row for each record, in order. It is run no further than the failure that must end the job."""
+    made: list[Rows] = []
+    failures: list[Failure] = []
+    for group in groups:
+        skipped = 0
+        for outcome in _bisect(run, group, advance):
+            if isinstance(outcome, Rows):
+                made.append(outcome)
+                continue
+            failures.append(outcome)
+            skipped += 1
+            if isinstance(outcome[1], Interrupted) or skipped > skips_max:
+                break
+    return made, failures
+
+
+def _bisect(run: Run, records: Rows, advance: Callable[[], None]) -> Iterator[Rows | Failure]:
+    """A vectorised call does not say which row it failed on, so halves are tried until one record is left."""
+    try:
+        groups = with_backoff(functools.partial(run, records), Interrupted) if len(records) == 1 else run(records)
+    except (RecordFailed, Interrupted) as error:
+        if len(records) == 1:
+            yield int(records.origins[0]), error
+            return
+    else:
+        yield from groups
+        return
+    advance()
+    middle = len(records) // 2
+    yield from _bisect(run, records[:middle], advance)
+    yield from _bisect(run, records[middle:], advance)
