@@ -1,0 +1,37 @@
+"""The real coordinator and real workers on threads, each worker with a cache of its own, as if on its own host."""
+
+import concurrent.futures
+import contextlib
+import threading
+
+import towerfeed
+from towerfeed_protos.channels import Credentials
+from towerfeed_protos.loop_thread import LoopThread
+from towerfeed_service.server import Server
+from towerfeed_service.settings import Settings
+from towerfeed_workers.worker import Worker, WorkerSettings
+
+
+@contextlib.contextmanager
+def service(folder, count=2, cache_bytes=1 << 30):
+    credentials, port = Credentials("token"), concurrent.futures.Future()
+
+    async def coordinate():
+        server = Server(Settings(), credentials, pool=None)
+        port.set_result(await server.start("127.0.0.1", 0))
+        await server.run()
+
+    with contextlib.ExitStack() as stack:
+        (coordinator := LoopThread("coordinator", coordinate)).start()
+        stack.callback(coordinator.stop)
+        address = f"127.0.0.1:{port.result(30)}"
+        for host in range(count):
+            settings = WorkerSettings(
+                address, credentials, f"{folder}/{host}", cache_bytes, "127.0.0.1", in_trainer=True
+            )
+            worker = Worker(settings, f"host-{host}", threads=1)
+            (thread := threading.Thread(target=worker.run, daemon=True)).start()
+            stack.callback(thread.join)
+            stack.callback(worker.stop)
+            assert worker.registered.wait(30)
+        yield stack.enter_context(towerfeed.connect(address, "token"))
