@@ -44,7 +44,7 @@ def _start(folder: Path, shuffle: dict[str, int]) -> tuple[float, float, float]:
         with service.feed(towerfeed.read_tfrecords(folder).shuffle(**shuffle).batch(_BATCH), epochs=None) as feed:
             next(feed)
             seconds = time.perf_counter() - began
-            for _ in range(100):
+            for _ in range(40):
                 next(feed)
             grown = (held() - before) / 1e6
     return seconds, grown[:-1].max(), grown[-1]
@@ -55,7 +55,7 @@ def growth() -> None:
     for shards, records in _SIZES:
         with tempfile.TemporaryDirectory() as folder:
             _write(Path(folder), shards, records)
-            for name, shuffle in (("full", {}), ("windows", {"window_shards": 8 if records > 1 else 512})):
+            for name, shuffle in (("full", {}), ("windows", {"window_shards": 8 if records > 1 else 256})):
                 seconds, worker, coordinator = np.median([_start(Path(folder), shuffle) for _ in range(3)], axis=0)
                 sizes = f"{shards:,} | {shards * records:,} | {16 * shards * records / 1e6:.3g}"
                 print(f"| {sizes} | {name} | {seconds:.2f} | {worker:.0f} | {coordinator:.0f} |", flush=True)

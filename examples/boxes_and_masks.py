@@ -29,9 +29,7 @@ def decode_and_flip(example: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         image, mask = tf.image.flip_left_right(image), tf.image.flip_left_right(mask)
         top, left, bottom, right = tf.unstack(boxes, axis=1)
         boxes = tf.stack([top, SIZE - right, bottom, SIZE - left], axis=1)
-    count = tf.shape(boxes)[0]
-    boxes = tf.pad(boxes, [[0, BOXES_MAX - count], [0, 0]])  # all rows of a job have one shape
-    return {"image": image, "mask": mask[..., 0], "boxes": boxes, "count": count, "flipped": flipped}
+    return {"image": image, "mask": mask[..., 0], "boxes": boxes, "flipped": flipped}
 
 
 def fill(boxes: np.ndarray) -> np.ndarray:
@@ -59,11 +57,13 @@ def main() -> None:
     seen = flipped = 0
     with tempfile.TemporaryDirectory() as folder, towerfeed.local(workers=0) as service:
         write_pictures(f"{folder}/pictures")
-        pipeline = towerfeed.read_tfrecords(folder).shuffle().parse_example(FEATURES).map(decode_and_flip).batch(16)
+        pipeline = (
+            towerfeed.read_tfrecords(folder).shuffle().parse_example(FEATURES).map(decode_and_flip).padded_batch(16)
+        )
         for batch in service.feed(pipeline, epochs=2):
             for row in np.flatnonzero(batch.mask):
                 one = {name: values[row] for name, values in batch.data.items()}
-                expected = fill(one["boxes"][: one["count"]])
+                expected = fill(one["boxes"][: batch.lengths["boxes"][row]])
                 if (one["mask"] != expected).any() or (one["image"][..., 0] != expected * 80).any():
                     sys.exit("An image has parted from its boxes or its mask.")
                 seen, flipped = seen + 1, flipped + one["flipped"]

@@ -6,6 +6,7 @@ Stored states resume into this order, so every constant here is part of the stat
 import hashlib
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,11 @@ def dealt(places: Numbers, counts: Numbers, run: int, seed: int, turn: int, wind
     ranks[whole] = number * run + places[whole] % run
     shards[~whole], number = _among(rest, _permuted(places[~whole] - runs.sum() * run, int(rest.sum()), keys))
     ranks[~whole] = runs[shards[~whole]] * run + number
-    for shard in np.unique(shards).tolist():
-        own = shards == shard
-        ranks[own] = _permuted(ranks[own], int(counts[shard]), _words(b"shard", _ROUNDS, seed, turn, window, shard))
-    return shards, ranks
+    present, which = np.unique(shards, return_inverse=True)
+    own_keys = np.array([_words(b"shard", _ROUNDS, seed, turn, window, shard) for shard in present.tolist()], np.uint64)
+    sides = np.array(list(map(_sides, counts[present].tolist())), np.uint64)
+    height, width = sides[which].T
+    return shards, _network(ranks, counts[shards].astype(np.uint64), height, width, own_keys[which].T)
 
 
 def block_order(size: int, seed: int, epoch: int, block: int, label: bytes = b"block") -> Numbers:
@@ -82,22 +84,33 @@ def _among(counts: Numbers, numbers: Numbers) -> tuple[Numbers, Numbers]:
     return groups, numbers - (ends - counts)[groups]
 
 
-def _permuted(places: Numbers, records: int, keys: tuple[int, ...]) -> Numbers:
-    """A Feistel network permutes a rectangle just large enough for the records.
+def _permuted(places: Numbers, records: int, keys: Sequence[int]) -> Numbers:
+    return _network(places, records, *_sides(records), keys)
 
-    A value that lands beyond them goes through again until it does not, which keeps the whole a permutation.
-    """
+
+def _sides(records: int) -> tuple[int, int]:
+    """Of a rectangle just large enough."""
     height = max(math.isqrt(max(records - 1, 0)) + 1, _SIDE_MIN)
-    width = max(-(-records // height), _SIDE_MIN)
+    return height, max(-(-records // height), _SIDE_MIN)
+
+
+def _network(places: Numbers, records: Key, height: Key, width: Key, keys: Key) -> Numbers:
+    """A Feistel network permutes the rectangle. Each parameter is for all places, or an array with one for each.
+
+    A value that lands beyond the records goes through again until it does not, which keeps the whole a permutation.
+    """
     values = places.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):
-        left, right = np.divmod(values[outside], np.uint64(width))
+        left, right = np.divmod(values[outside], width)
         for key, side in zip(keys, (height, width) * (_ROUNDS // 2), strict=True):
             total = left + (((_mix(right ^ key) >> 32) * side) >> 32)
             left, right = right, np.minimum(total, total - side)  # modulo `side`: a negative difference wraps
         values[outside] = left * width + right
-        outside = outside[values[outside] >= records]
+        still = values[outside] >= records
+        outside = outside[still]
+        if isinstance(records, np.ndarray):
+            records, height, width, keys = records[still], height[still], width[still], keys[:, still]
     return values.astype(np.int64)
 
 

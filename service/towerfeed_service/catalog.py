@@ -140,6 +140,8 @@ class Track:
         if all(source.format == Source.FILES for source in self.sources):
             return None  # each is one record
         shards = [listed[number] for number in numbers for listed in self.shards]
+        if all(shard.digest and not shard.cached_bytes for shard in shards):
+            return None  # it was indexed in an earlier pass, and is read where it lies
         # A user's format needs the job's modules, which only a worker's main thread can have.
         beside = self.window_shards or any(tree.is_url(shard.path) for shard in shards)
         background = bool(beside) and all(source.format != Source.CUSTOM for source in self.sources)

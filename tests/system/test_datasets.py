@@ -55,6 +55,7 @@ def test_the_stream_is_the_same_anywhere_and_from_every_state(service, in_proces
         assert streams.stream(service, pipeline, 1 + done % 2, epochs=2, resume=step["state"]) == steps[done:]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_each_stream_unchanged(in_process, tmp_path):
     made = pipelines(tmp_path, scale=20)
     with towerfeed.local(workers=2) as service:
@@ -71,6 +72,7 @@ def test_a_killed_worker_leaves_each_stream_unchanged(in_process, tmp_path):
             assert service.status().ended[-1].leases_lost, name
 
 
+@pytest.mark.slow
 def test_a_record_that_kills_its_worker_is_named_in_a_window_too(tmp_path):
     source = shards.write_source(tmp_path, "gzip", [list(range(n, n + 10)) for n in range(0, 40, 10)])
     pipeline = source.shuffle(window_shards=2).map(lambda id: os._exit(1) if id == 23 else id, numpy=True).batch(4)

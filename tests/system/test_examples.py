@@ -31,6 +31,7 @@ def test_mnist_is_learnt(corpus):
     assert float(re.search(r"Accuracy on 200 held-out digits: ([\d.]+)%", said)[1]) >= 80
 
 
+@pytest.mark.slow
 def test_keras_learns_a_folder_of_images(tf, tmp_path):
     for part, count in (("train", 35), ("test", 9)):
         for channel, name in enumerate(["red", "green", "blue"]):
@@ -42,6 +43,7 @@ def test_keras_learns_a_folder_of_images(tf, tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000016"]
 
 
+@pytest.mark.slow
 def test_a_tf1_program_learns_from_robot_episodes(corpus):
     said = output(
         "examples/robot_episodes.py", "--episodes", corpus / "robot-episodes", "--clip_frames=5", "--batch_size=8"

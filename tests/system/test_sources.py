@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 import towerfeed
-from tests import streams
+from tests import processes, shards, streams
 
 LINES = [b"caf\xc3\xa9,1", b"", b"x^ two", b"a\rb", b"z" * (3 << 20), b"last"]
 
@@ -97,3 +97,17 @@ def test_a_gzip_file_is_not_taken_for_fixed_length_records(in_process, tmp_path)
     (tmp_path / "labels.gz").write_bytes(gzip.compress(b"0123"))
     with pytest.raises(towerfeed.DataError, match="compressed=True"):
         records(in_process, towerfeed.read_fixed_length(tmp_path, 1))
+
+
+def test_far_more_shards_than_open_files(tmp_path):
+    shards.write_numbers(tmp_path, 1500, shards=1500)
+    code = """
+import resource, sys, towerfeed
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+with towerfeed.local(workers=0) as service:
+    for windows in (None, 500):
+        feed = service.feed(towerfeed.read_tfrecords(sys.argv[1]).shuffle(window_shards=windows).batch(1500))
+        print(len(set(next(feed).data)))
+"""
+    with processes.python("-c", code, tmp_path) as child:
+        assert child.stdout.read() == "1500\n1500\n"
