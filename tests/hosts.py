@@ -25,6 +25,8 @@ def service(folder, count=2, cache_bytes=1 << 30):
         (coordinator := LoopThread("coordinator", coordinate)).start()
         stack.callback(coordinator.stop)
         address = f"127.0.0.1:{port.result(30)}"
+        handle = towerfeed.connect(address, "token")
+        handle.workers = []
         for host in range(count):
             settings = WorkerSettings(
                 address, credentials, f"{folder}/{host}", cache_bytes, "127.0.0.1", in_trainer=True
@@ -34,4 +36,6 @@ def service(folder, count=2, cache_bytes=1 << 30):
             stack.callback(thread.join)
             stack.callback(worker.stop)
             assert worker.registered.wait(30)
-        yield stack.enter_context(towerfeed.connect(address, "token"))
+            handle.workers.append(worker)
+        with handle:
+            yield handle

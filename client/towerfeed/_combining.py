@@ -58,10 +58,14 @@ def mix(
     spec.lead = numbers.index(max(numbers)) if epoch is None else keys.index(epoch)
     for part in spec.parts:
         part.extent.endless = False  # tf.data needs a repeat() here
-        if part.weights or part.extent.passes or part.extent.epoch_records or part.extent.epoch_examples:
+        if part.weights:
+            raise UsageError(
+                "A mix cannot be mixed. Mix all the sources in one call, with the products of the weights."
+            )
+        if part.extent.passes or part.extent.epoch_records or part.extent.epoch_examples:
             raise UsageError(
                 "What is mixed goes round for ever, and a take() in it must count records. Write repeat(n) and other "
-                "takes after the mix, and mix all the sources in one call."
+                "takes after the mix."
             )
     kinds = {stage.kind for node in tree.nodes(spec) for stage in node.stages}
     return Pipeline(spec, functions, (("mix with gaps" if kinds & {Stage.FILTER, Stage.UNBATCH} else "mix", None),))

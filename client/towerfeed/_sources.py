@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -132,6 +133,12 @@ def read(shards: Paths, format: Callable[[BinaryIO], Iterable[bytes | str]], *, 
     return source(shards, skip_bad_records, format=Source.CUSTOM, code=pack_code([format]))
 
 
+def _pattern(given: bytes) -> bytes:
+    if local := re.fullmatch(rb"file://(?:localhost)?(/.*)", given, re.DOTALL):
+        return urllib.parse.unquote_to_bytes(local[1])
+    return os.path.expanduser(given)
+
+
 def _names(what: str, given: Sequence[str] | None) -> list[str]:
     names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
     if given is not None and not (names and all(isinstance(name, str) for name in names)):
@@ -142,7 +149,7 @@ def _names(what: str, given: Sequence[str] | None) -> list[str]:
 def source(shards: Paths, skip_bad_records: int, **fields: Any) -> Pipeline:
     try:
         given = [shards] if isinstance(shards, str | bytes | os.PathLike) else list(shards)
-        patterns = [os.path.expanduser(os.fsencode(path)) for path in given]
+        patterns = [_pattern(os.fsencode(path)) for path in given]
     except TypeError:
         raise UsageError(f"Shards are a path, a folder, a glob or a list of them, not {shards!r}.") from None
     if not patterns or not all(patterns):

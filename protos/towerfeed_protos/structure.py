@@ -103,7 +103,11 @@ def describe_difference(expected: rows_pb2.ElementSpec, found: rows_pb2.ElementS
         )
     path, before, now = next(c for c in zip(paths, expected.columns, found.columns, strict=True) if c[1] != c[2])
     if before.dtype != now.dtype:
-        return f"{path} has dtype {now.dtype}, but {before.dtype} in earlier rows. Cast it to one dtype in a map."
+        empty = -1 in now.shape and "float64" in (now.dtype, before.dtype)
+        return (
+            f"{path} has dtype {now.dtype}, but {before.dtype} in earlier rows. Cast it to one dtype in a map."
+            + " An empty Python list counts as float64, so return np.array(values, dtype)." * empty
+        )
     return (
         f"{path} has shape {tuple(now.shape)}, but {tuple(before.shape)} in earlier rows. "
         "Resize, crop or pad it to one shape in a map, or use padded_batch."

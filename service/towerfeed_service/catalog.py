@@ -172,7 +172,7 @@ class Track:
         if waiting:
             return
         found = [listed[number] for number in window.shards for listed in self.shards]
-        window.indexed = [Shard(records=one.records, digest=one.digest) for one in found]
+        window.indexed = [Shard(records=one.records, digest=one.digest, indexed_at=one.indexed_at) for one in found]
         window.records = sum(self.shards[0][number].records for number in window.shards)
         if not window.records and all(shard.digest and not shard.records for shard in self.shards[0]):
             raise self.empty()

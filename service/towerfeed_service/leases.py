@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from towerfeed_protos.errors import Error, PipelineError, from_failure
 from towerfeed_protos.v1.coordinator_pb2 import ChunkTask, Hello, TaskResult
 from towerfeed_service.attempt import Attempt
 from towerfeed_service.outbox import Outbox
+from towerfeed_service.placement import fetcher, near
 from towerfeed_service.settings import Settings
 from towerfeed_service.work import STRIKES_TO_FAIL, Chunk, Errand, Work
 from towerfeed_service.workers import Lease, Worker
@@ -18,7 +18,6 @@ _log = logging.getLogger(__name__)
 _SHUN_S = 300
 _SLOW_FACTOR = 4
 _RACES_LOST_MAX = 3
-_BACKGROUND_MAX = 4  # on each worker
 
 
 @dataclass
@@ -245,12 +244,14 @@ class Leases:
                     self._grant(worker, attempt, attempt.load, now)
                     return True
         loaded = [worker for worker in self._usable(attempt) if worker.loaded.get(attempt)]
-        if not (offer := attempt.offer(len(self.workers), lambda chunk: bool(self._near(attempt, chunk, loaded)))):
+        if not (
+            offer := attempt.offer(len(self.workers), lambda chunk: bool(near(chunk, loaded, self._sound(attempt))))
+        ):
             return False
         size_bytes = attempt.sizing.queued_bytes(offer.records)
         workers = [
             worker
-            for worker in (self._near(attempt, offer.chunk, loaded) if offer.chunk else loaded)
+            for worker in (near(offer.chunk, loaded, self._sound(attempt)) if offer.chunk else loaded)
             if offer.urgent or worker.has_room(attempt, size_bytes, self._settings.queue_bytes_max)
         ]
         if not workers or not offer.chunk:
@@ -258,12 +259,6 @@ class Leases:
         attempt.backlog.take(offer.chunk)
         self._grant(min(workers, key=lambda w: (len(w.leases), w.held_bytes[attempt])), attempt, offer.chunk, now)
         return True
-
-    def _near(self, attempt: Attempt, chunk: Chunk, workers: list[Worker]) -> list[Worker]:
-        """A chunk waits for the host that has its shards, as long as that has a worker to wait for."""
-        if chunk.cache and any(worker.hello.cache == chunk.cache for worker in self._sound(attempt)):
-            return [worker for worker in workers if worker.hello.cache == chunk.cache]
-        return workers
 
     def _sound(self, attempt: Attempt) -> Iterator[Worker]:
         shunned = self.accounts[attempt].shunned
@@ -273,17 +268,10 @@ class Leases:
                 yield worker
 
     def _grant_background(self, attempt: Attempt) -> bool:
-        """Gives each host a share of a window that fits its workers and, within that, the shards that it had before."""
         errand = attempt.catalog.background[0]
         workers = list(self._sound(attempt)) or [w for w in self.workers.values() if w.drain_deadline is None]
-        sizes = Counter(worker.hello.cache for worker in workers)
-        wanting = [
-            w for w in workers if errand.placed[w.hello.cache] * len(workers) < errand.siblings * sizes[w.hello.cache]
-        ]
-        chosen = [worker for worker in wanting if worker.hello.cache == errand.cache] or wanting or workers
-        if not (chosen := [worker for worker in chosen if len(worker.background) < _BACKGROUND_MAX]):
+        if (worker := fetcher(errand, workers)) is None:
             return False
-        worker = min(chosen, key=lambda worker: worker.last_background)
         worker.last_background = id = next(self._ids)
         worker.background[id] = attempt, attempt.catalog.background.popleft()
         errand.placed[worker.hello.cache] += 1

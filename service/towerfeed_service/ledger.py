@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from towerfeed_protos import tree
-from towerfeed_protos.errors import DataError, Error, PipelineError, StateError, from_failure
+from towerfeed_protos.errors import CorruptRecord, DataError, Error, PipelineError, StateError, from_failure
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, Fault, SkippedRecord
@@ -210,7 +210,7 @@ class Ledger:
         error = from_failure(fault.failure)
         if not fault.skippable:
             return error
-        mend = "Copy the shard again" if isinstance(error, DataError) else "Fix the function or the record"
+        mend = "Copy the shard again" if isinstance(error, CorruptRecord) else "Fix the function or the record"
         if self._skips_max:
             limit = f"skip_bad_records={self._skips_max}"
             return type(error)(f"{error}\nEpoch {self.epoch} has used up {limit}. {mend}, or raise that limit.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import towerfeed
-from tests import shards, streams
+from tests import hosts, shards, streams
 
 
 def noisy(id, random):
@@ -168,3 +168,31 @@ def test_buckets_cut_padding_to_under_a_tenth(service, numbers):
     assert shares[1] < 0.1 < 0.7 < shares[0]
     widths = [batch.data[1].shape[1] for batch in ranks[0][:512]]
     assert abs(np.corrcoef(np.argsort(np.argsort(widths)), range(512))[0, 1]) < 0.2
+
+
+def test_a_full_shuffle_of_inflated_shards_that_overflow_the_cache_is_warned_of(tmp_path, caplog):
+    source = shards.write_source(tmp_path / "data", "gzip", [[7] * 500] * 12)  # of 8,500 bytes each
+    with hosts.service(tmp_path, count=1, cache_bytes=70_000) as service:
+        assert next(service.feed(source.shuffle().batch(4))).count == 4
+    (warning,) = [record.message for record in caplog.records if record.name == "towerfeed"]
+    assert "Write .shuffle(window_shards=2)" in warning
+
+
+def test_the_shards_of_a_host_that_is_lost_are_read_by_the_other(in_process, tmp_path):
+    lists = [list(range(start, start + 50)) for start in range(0, 2000, 50)]
+    pipeline = (
+        shards.write_source(tmp_path / "data", "gzip", lists).shuffle(window_shards=8).shuffle_examples(30).batch(4)
+    )
+    with hosts.service(tmp_path) as service, service.feed(pipeline, _chunk_records=10) as feed:
+        steps = [streams.summary(next(feed))]
+        service.workers[0].stop()
+        assert steps + list(map(streams.summary, feed)) == streams.stream(in_process, pipeline)
+
+
+def test_a_part_of_a_mix_skips_only_if_it_may(in_process, numbers):
+    def inverse(skips):
+        return towerfeed.read_tfrecords(numbers(17), skip_bad_records=skips).map(lambda r: 1 / int(r), numpy=True)
+
+    assert len(streams.values(in_process.feed(towerfeed.mix([inverse(1), inverse(1)]).batch(4)))) == 31
+    with pytest.raises(towerfeed.PipelineError, match="ZeroDivisionError"):
+        next(in_process.feed(towerfeed.mix([inverse(5), inverse(0)]).batch(4)))

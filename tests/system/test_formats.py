@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import gzip
+import io
 import json
 import math
 import tarfile
@@ -184,3 +185,30 @@ def test_splits_are_never_mixed_unasked_and_a_count_of_shards_is_held_to(in_proc
     (tmp_path / names[1]).unlink()
     with pytest.raises(towerfeed.DataError, match="1 of the 2 shards"):
         read(tmp_path / "d-train.tfrecord@2")
+
+
+def test_parquet_shards_of_different_writers_agree(in_process, tmp_path):
+    times = [datetime.datetime(2020, 1, 1), datetime.datetime(2020, 1, 1), datetime.datetime(9999, 12, 31)]
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(1, 2, 2))
+    for number, (time, unit, text) in enumerate(zip(times, ("ms", "ns", "us"), ("a", None, "c"), strict=True)):
+        table = pa.table({"time": pa.array([time], pa.timestamp(unit)), "text": [text], "tensor": tensor})
+        pq.write_table(table, tmp_path / f"a b{number}", use_deprecated_int96_timestamps=number == 2)
+    source = towerfeed.read_parquet([tmp_path, (tmp_path / "a b0").as_uri()], fill={"text": "-"})
+    ((data, count),) = [(batch.data, batch.count) for batch in in_process.feed(source.batch(3))]
+    assert (count, data["time"].astype("datetime64[us]").tolist()) == (3, times)
+    assert (data["text"].tolist(), data["tensor"].tolist()) == ([b"a", b"-", b"c"], [[0, 1, 2, 3]] * 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [("joined", "joined with cat"), (tarfile.GNUTYPE_SPARSE, "sparse"), (tarfile.SYMTYPE, "link")]
+)
+def test_a_tar_that_would_be_misread_is_refused(in_process, tmp_path, kind, text):
+    content = shards.tar([("a", {"txt": b"1"})]) * 2
+    if kind != "joined":
+        with tarfile.open(fileobj=(written := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT) as archive:
+            (member := tarfile.TarInfo("a.bin")).type = kind
+            archive.addfile(member)
+        content = written.getvalue()
+    (tmp_path / "shard.tar").write_bytes(content)
+    with pytest.raises(towerfeed.DataError, match=text):
+        next(in_process.feed(towerfeed.read_webdataset(tmp_path, skip_bad_records=9).batch(1)))

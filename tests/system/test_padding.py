@@ -100,3 +100,22 @@ def test_cast_halves_the_chosen_fields_and_never_overflows_in_silence(tf, in_pro
         next(in_process.feed(rows.cast(np.float16).batch(17)))
     with pytest.raises(towerfeed.PipelineError, match="'id' has none"):
         next(in_process.feed(rows.cast("float16", "id").batch(17)))
+
+
+def test_ragged_tensors_pass_through_a_zip_and_get_the_pad_value_of_their_last_name(tf, in_process, numbers):
+    def ragged(record):
+        size = tf.strings.to_number(record, tf.int64)
+        return tf.RaggedTensor.from_row_lengths(tf.range(size + 1), [size, 1])
+
+    source = towerfeed.read_tfrecords(numbers(17))
+    both = towerfeed.zip(source.map(ragged), source)
+    expected = [[[-1, -1], [0, -1]], [[0, -1], [1, -1]], [[0, 1], [2, -1]]]
+    assert next(in_process.feed(both.padded_batch(3, {0: -1}))).data[0].tolist() == expected
+    renamed = both.map(lambda rows, _: {"t": rows})
+    assert next(in_process.feed(renamed.padded_batch(3, {"t": -1}))).data["t"].tolist() == expected
+
+
+def test_a_pad_value_must_survive_a_cast(in_process, numbers):
+    rows = streams.ids(numbers(17)).map(np.ones, numpy=True).cast("float16")
+    with pytest.raises(towerfeed.PipelineError, match="float16, and cannot be padded with -1000000000"):
+        next(in_process.feed(rows.padded_batch(3, -1e9)))

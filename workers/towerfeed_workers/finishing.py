@@ -52,9 +52,7 @@ class Finishing:
         (structure, _), specs = rows.layout.structure.children, rows.layout.specs
         *columns, lengths = rows.columns
         if len(structure.paths()) != len(columns) or lengths.ndim != 1 or lengths.dtype.kind not in "iu":
-            raise PipelineError(
-                f"bucket_by_length's function must return one integer, not {lengths.dtype} of rank {lengths.ndim - 1}."
-            )
+            raise PipelineError("bucket_by_length's function must return one integer for each element.")
         layout = Layout(structure, specs and specs[:-1])
         return dataclasses.replace(rows, layout=layout, columns=columns), np.asarray(lengths, np.int64)
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from towerfeed_protos import tree
 from towerfeed_protos.errors import PipelineError, to_failure
-from towerfeed_protos.fields import Field
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.schedule import schedule
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask, Span
-from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Source
+from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Source, Stage
 from towerfeed_workers import generators
 from towerfeed_workers.finishing import Finishing
 from towerfeed_workers.formats import format_of
@@ -19,10 +18,10 @@ from towerfeed_workers.formats.base import Oversized
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.origins import origins_of
 from towerfeed_workers.padding import Densify
-from towerfeed_workers.program import Program
+from towerfeed_workers.program import Program, densify_after
 from towerfeed_workers.queue import Held
 from towerfeed_workers.records import Records, WholeFiles
-from towerfeed_workers.rows import STAGES_PER_PART, Call, Layout
+from towerfeed_workers.rows import STAGES_PER_PART, WHOLE_MAP, Call, Layout
 from towerfeed_workers.store import Store
 from towerfeed_workers.track import Bad, Chosen, Outcome, Strand, Track, name
 from towerfeed_workers.user_code import UserCode
@@ -93,9 +92,21 @@ class Job:
         windows = node.shuffle.window_shards
         readers = [self._records(source, windows) for source in tree.sources(node)]
         layouts = [Layout(reader.structure) if reader.structure else None for reader in readers]
-        keys: Sequence[str | int] = node.names or range(len(readers))
-        programs = [self._program(own, layouts[i], (keys[i],)) for i, own in enumerate(before_zip)]
-        self._programs.append(final := self._program(calls, None if programs else layouts[0], ()))
+        programs = [
+            Program(own, layout, None, self._warn, self._seconds)
+            for own, layout in zip(before_zip, layouts, strict=False)
+        ]
+        densify = Densify(self._pipeline.padding) if self._pipeline.HasField("padding") else None
+        if (
+            densify
+            and any(map(densify_after, before_zip))
+            and all(call.kind in (Stage.CAST, Stage.LENGTH) for call in calls)
+        ):
+            calls = [Call(STAGES_PER_PART - 1, WHOLE_MAP, "", densify), *calls]
+            densify = None
+        self._programs.append(
+            final := Program(calls, None if programs else layouts[0], densify, self._warn, self._seconds)
+        )
         return list(map(Strand, readers, programs or [final])), final if programs else None
 
     def _records(self, source: Source, window_shards: int) -> Records | WholeFiles:
@@ -104,10 +115,6 @@ class Job:
             return WholeFiles(source, shards, self._store.advance)
         indexes_max = _WINDOWS_INDEXED_MAX * window_shards or len(shards)
         return Records(format_of(source, self._in_trainer), shards, self._store, self._mapped, indexes_max)
-
-    def _program(self, calls: list[Call], records: Layout | None, field: Field) -> Program:
-        densify = Densify(self._pipeline.padding, field) if self._pipeline.HasField("padding") else None
-        return Program(calls, records, densify, self._warn, self._seconds)
 
     def _offsets(self, task: ChunkTask) -> Iterator[tuple[Span, Numbers]]:
         done: defaultdict[int, int] = defaultdict(int)

@@ -30,13 +30,14 @@ def check_settings(padding: Padding, spec: ElementSpec, fields: list[Field]) -> 
     for field, column in zip(fields, spec.columns, strict=True):
         value, dtype = pad_value(values, field, column.dtype == STRING), numpy_dtype(column.dtype)
         fits = isinstance(value, bytes) == (column.dtype == STRING)
-        if fits and dtype.kind in "biu":
-            with np.errstate(invalid="ignore"):
-                fits = np.array(value).astype(dtype) == value
+        if fits and column.dtype != STRING:
+            with np.errstate(invalid="ignore", over="ignore"):
+                stored = np.array(value).astype(dtype)
+            fits = stored == value if dtype.kind in "biu" else np.isfinite(stored) == np.isfinite(value)
         if -1 in column.shape and not fits:
             raise PipelineError(
-                f"The field {list(field)} has dtype {column.dtype}, and cannot be padded with {value!r}. "
-                "Give pad_values a dict, by field."
+                f"element{''.join(f'[{key!r}]' for key in field)} has dtype {column.dtype}, and cannot be padded with "
+                f"{value!r}. Give pad_values another value, or a dict of them by field."
             )
 
 
@@ -45,8 +46,8 @@ class Densify:
 
     autograph_info__ = None
 
-    def __init__(self, padding: Padding, prefix: Field) -> None:
-        self._values, self._prefix = ByField(padding.values), prefix
+    def __init__(self, padding: Padding) -> None:
+        self._values = ByField(padding.values)
 
     def __call__(self, element: Any) -> Any:
         structure, leaves = flatten(element)
@@ -56,7 +57,7 @@ class Densify:
         tf = sys.modules["tensorflow"]
         if not isinstance(leaf, tf.SparseTensor | tf.RaggedTensor):
             return leaf
-        value = tf.constant(pad_value(self._values, self._prefix + field, leaf.dtype == tf.string), leaf.dtype)
+        value = tf.constant(pad_value(self._values, field, leaf.dtype == tf.string), leaf.dtype)
         return (
             leaf.to_tensor(value)
             if isinstance(leaf, tf.RaggedTensor)

@@ -44,7 +44,7 @@ class Program:
 class _Timed:
     def __init__(self, segment: Segment, calls: Sequence[Call], seconds: defaultdict[str, float]) -> None:
         self._segment, self._seconds = segment, seconds
-        self._name = " + ".join(call.label for call in calls if call.kind != WHOLE_MAP)
+        self._name = " + ".join(call.label for call in calls if call.kind != WHOLE_MAP) or "padded_batch"
 
     def prepare(self, layout: Layout) -> Layout | None:
         return self._segment.prepare(layout)
@@ -76,6 +76,16 @@ class _Watched:
         return groups
 
 
+def densify_after(calls: Sequence[Call]) -> int:
+    """How many stages there are up to the last that makes the element, if that may give sparse or ragged tensors."""
+    end = len(calls)
+    while end and calls[end - 1].kind in (Stage.LENGTH, Stage.CAST):
+        end -= 1
+    if not end or (last := calls[end - 1]).numpy or last.kind in (Stage.UNBATCH, Stage.MAP_ROWS):
+        return 0
+    return 0 if last.kind == Stage.PARSE_EXAMPLE and _tensorflow_stages().parser(last)[1] else end
+
+
 def _segments(
     calls: Sequence[Call],
     densify: Callable[[Any], Any] | None,
@@ -83,13 +93,8 @@ def _segments(
     seconds: defaultdict[str, float],
 ) -> list[Segment]:
     calls = list(calls)
-    end = len(calls)
-    while end and calls[end - 1].kind in (Stage.LENGTH, Stage.CAST):
-        end -= 1
-    if densify and end and not calls[end - 1].numpy and calls[end - 1].kind not in (Stage.UNBATCH, Stage.MAP_ROWS):
-        last = calls[end - 1]
-        if last.kind != Stage.PARSE_EXAMPLE or not _tensorflow_stages().parser(last)[1]:
-            calls.insert(end, last._replace(kind=WHOLE_MAP, function=densify))
+    if densify and (end := densify_after(calls)):
+        calls.insert(end, calls[end - 1]._replace(kind=WHOLE_MAP, function=densify))
     runs: list[tuple[str, list[Call]]] = []
     for call in calls:
         previous, earlier = runs[-1] if runs else ("", [])

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed_protos import order
+from towerfeed_protos import order, tree
 from towerfeed_protos.errors import Error, PipelineError, printable
 from towerfeed_protos.order import Draws, Numbers
 from towerfeed_protos.structure import flatten
-from towerfeed_protos.tree import is_url
 from towerfeed_protos.v1.coordinator_pb2 import Span
 from towerfeed_protos.v1.pipeline_pb2 import Pipeline
 from towerfeed_workers.program import Program
@@ -72,6 +71,8 @@ class Track:
         self._skips_max, self._advance, self._in_background = skips_max, advance, in_background
         self._starts = np.cumsum([0, *(shard.records for shard in self.shards)], dtype=np.int64)
         self._structure = flatten(dict.fromkeys(node.names, 0) or (0,) * len(strands))[0]
+        # A part of a mix that allows no bad record gets none of the others' allowance.
+        self._mixed_strictly = bool(skips_max) and not tree.skips_max(node)
         self._fetched = range(0)
         if node.HasField("shuffle") and not node.shuffle.window_shards:
             self._fetch(range(len(self.shards)))
@@ -117,6 +118,9 @@ class Track:
             groups = zipped(self._structure, ordered)
             made = [self._apply(self._strands[0], self._after_zip, groups, chosen, draws, outcome)]
         outcome.groups += made[0]
+        if self._mixed_strictly:
+            for offset in outcome.bad.keys() & set(chosen.offsets.tolist()) if outcome.bad else ():
+                outcome.bad[offset] = outcome.bad[offset]._replace(skippable=False)
 
     def _apply(
         self, strand: Strand, program: Program, groups: list[Rows], chosen: Chosen, draws: Draws, outcome: Outcome
@@ -138,7 +142,11 @@ class Track:
         """Without windows, every host needs every shard."""
         for shard in shards:
             for records in (strand.records for strand in self._strands):
-                if shard not in self._fetched and isinstance(records, Records) and is_url(records.shards[shard].path):
+                if (
+                    shard not in self._fetched
+                    and isinstance(records, Records)
+                    and tree.is_url(records.shards[shard].path)
+                ):
                     self._in_background(functools.partial(records.fetch, shard))
         self._fetched = shards
 

@@ -35,7 +35,9 @@ class _Copy:
             (records,) = self._code.functions()
             file.seek(0)
             try:
-                for record in records(file):
+                if isinstance(made := records(file), str | bytes):
+                    raise TypeError("it returned one string, in place of yielding each record")
+                for record in made:
                     block += framed(record.encode() if isinstance(record, str) else bytes(memoryview(record)))
                     number += 1
                     if len(block) >= _BLOCK_BYTES:
@@ -43,7 +45,7 @@ class _Copy:
                         block.clear()
             except Error:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 check_imports("The format", describe(error))
                 raise DataError(
                     f"{printable(self._path)}, record {number}: the format, which must yield bytes or str, raised "

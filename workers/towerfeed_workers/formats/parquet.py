@@ -82,7 +82,9 @@ class _Copy:
     def __iter__(self) -> Iterator[bytes]:
         try:
             with open(os.dup(self._descriptor), "rb") as raw:
-                yield from self._blocks(pq.ParquetFile(raw, page_checksum_verification=True))
+                yield from self._blocks(
+                    pq.ParquetFile(raw, page_checksum_verification=True, coerce_int96_timestamp_unit="us")
+                )
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise  # of the storage, and so worth another try
@@ -92,7 +94,7 @@ class _Copy:
         tail = os.fstat(self._descriptor).st_size - 8 - file.metadata.serialized_size
         footer = hashlib.sha256(os.pread(self._descriptor, file.metadata.serialized_size, tail)).hexdigest()
         yield (
-            self._plain(file.schema_arrow.empty_table())
+            self._plain(pa.Table.from_batches([], file.schema_arrow))
             .schema.with_metadata({"footer": footer})
             .serialize()
             .to_pybytes()
@@ -114,6 +116,8 @@ class _Copy:
         return pa.table({name: self._cast(name, table[name]) for name in chosen})
 
     def _cast(self, name: str, column: Any) -> Any:
+        if isinstance(column.type, pa.BaseExtensionType):
+            column = column.cast(column.type.storage_type)
         kind = column.type
         is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
         if (plain := _plain_type(kind.value_type if is_list else kind)) is None:
@@ -121,19 +125,32 @@ class _Copy:
                 f"{printable(self._path)}: the column {name!r} is of type {kind}, which is no number, string or list "
                 "of those. Name the others with columns=."
             )
+        if (timed := _in_one_unit(kind.value_type if is_list else kind)) is not None:
+            column = column.cast(
+                options=pc.CastOptions(pa.large_list(timed) if is_list else timed, allow_time_truncate=True)
+            )
         return column.cast(pa.large_list(plain) if is_list else plain)
+
+
+def _in_one_unit(kind: Any) -> Any:
+    """Shards from different writers count time in different units, which plain integers would not show."""
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    if pa.types.is_date(kind):
+        return pa.date32()
+    return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us") if pa.types.is_duration(kind) else None
 
 
 def _plain_type(kind: Any) -> Any:
     types = pa.types
     if types.is_dictionary(kind):
         return _plain_type(kind.value_type)
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_null(kind):
         return kind
-    if types.is_decimal(kind) or types.is_null(kind):
+    if types.is_decimal(kind):
         return pa.float64()
     if types.is_temporal(kind):
-        return pa.int32() if kind.bit_width == 32 else pa.int64()
+        return pa.int32() if types.is_date(kind) else pa.int64()
     return pa.large_binary() if not types.is_nested(kind) and ("string" in str(kind) or "binary" in str(kind)) else None
 
 
@@ -148,6 +165,10 @@ def _to_numpy(array: Any, fill: Any) -> tuple[Values, Numbers]:
         assert isinstance(values, np.ndarray)
         column = Ragged(values, pc.list_value_length(array).fill_null(0).to_numpy().reshape(-1, 1))
         return column, np.unique(column.bounds.searchsorted(nulls, "right") - 1)
+    if pa.types.is_null(array.type):  # the shard had no value to tell the type by
+        array = array.cast(
+            pa.large_binary() if isinstance(fill, str) else pa.scalar(0.0 if fill is None else fill).type
+        )
     if fill is None:
         fill = math.nan if pa.types.is_floating(array.type) else b"" if pa.types.is_large_binary(array.type) else None
     nulls = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)) if fill is None else np.empty(0, np.int64)

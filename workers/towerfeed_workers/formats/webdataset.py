@@ -18,6 +18,7 @@ from towerfeed_workers.index import ENTRY, Index
 from towerfeed_workers.inflate import GZIP_MAGIC, Inflated
 
 _KEY = "__key__"
+_BLOCK_BYTES = 1 << 20
 # The key ends at the first dot of the file's own name. Hidden files, such as macOS's ._ ones, have none.
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 
@@ -43,9 +44,10 @@ class WebDataset(ByteRecords):
                     for member in tar:
                         advance()
                         end = tar.offset
-                        if member.islnk() or member.issym():
+                        if member.islnk() or member.issym() or member.issparse():
                             raise DataError(
-                                f"{printable(path)}: {member.name} is a link. Use tar -h --hard-dereference."
+                                f"{printable(path)}: {member.name} is a link or a sparse file. Write the shard with "
+                                "tar --sort=name --dereference --hard-dereference, and without --sparse."
                             )
                         if name := member.isfile() and _NAME.fullmatch(member.name):
                             samples += [[member.offset, end]] * (name[1] != last_key)
@@ -55,6 +57,10 @@ class WebDataset(ByteRecords):
                     raise DataError(f"{printable(path)} is not a tar file, plain or with GZIP: {error}.") from None
         # tarfile takes a cut or a damaged header for the end, where a sound file has zeros.
         whole = not size or os.pread(descriptor, tarfile.BLOCKSIZE, end) == bytes(tarfile.BLOCKSIZE)
+        if whole and any(os.pread(descriptor, _BLOCK_BYTES, at).strip(b"\0") for at in range(end, size, _BLOCK_BYTES)):
+            raise DataError(
+                f"{printable(path)} goes on after its end, as when tar files are joined with cat. Keep them apart."
+            )
         start = size if whole or not samples else samples.pop()[0]  # which may lack members
         entries = np.empty(len(samples), ENTRY)
         for number, (first, stop) in enumerate(samples):
@@ -95,7 +101,10 @@ class WebDataset(ByteRecords):
                 raise ValueError(f"the sample {key!r} has two members called {name!r}.")
             sample.update({_KEY: os.fsencode(key), name: content})
         if missing := [name for name in self._members if name not in sample]:
-            raise ValueError(f"the sample {key!r} has no {missing[0]!r}, only {sorted(sample.keys() - {_KEY})}.")
+            raise ValueError(
+                f"the sample {key!r} has no {missing[0]!r}, only {sorted(sample.keys() - {_KEY})}. "
+                "A sample's members must follow each other, as with tar --sort=name."
+            )
         return {name: sample[name] for name in (_KEY, *self._members)} if self._members else sample
 
 
