@@ -154,6 +154,7 @@ def test_shuffle_examples_parts_the_clips_of_a_record_and_resumes_with_another_b
     assert streams.values(in_process.feed(clips.batch(7), resume=batches[20].state)) == ids[21 * 32 :].tolist()
 
 
+@pytest.mark.slow
 def test_buckets_cut_padding_to_under_a_tenth(service, numbers):
     count = 2 * 512 * 32 + 5000
     lengths = np.ceil(np.random.default_rng(0).lognormal(4, 1, count)).astype(int)

@@ -25,6 +25,7 @@ def test_the_demo_counts_every_example():
     assert "examples/s" in said
 
 
+@pytest.mark.slow
 def test_mnist_is_learnt(corpus):
     said = output("examples/train_mnist.py", corpus / "mnist")
     assert "All 800 examples arrived exactly once" in said

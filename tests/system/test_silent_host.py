@@ -4,9 +4,12 @@ import json
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from tests import network, processes
 
 
+@pytest.mark.slow
 def test_the_others_hear_of_a_rank_whose_host_goes_silent(numbers, tmp_path):
     with (
         network.hosts(2) as (here, there),

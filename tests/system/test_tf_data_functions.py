@@ -37,6 +37,7 @@ def test_an_inception_augmentation_is_the_same_anywhere_and_new_each_epoch(tf, i
     assert not caplog.messages
 
 
+@pytest.mark.slow
 def test_it_is_the_same_with_three_workers_of_which_one_is_killed(tf, in_process, numbers):
     pipeline = inception(numbers(1500))
     with towerfeed.local(workers=3) as service, service.feed(pipeline, _chunk_records=40) as feed:
