@@ -3,7 +3,7 @@ VENV := .venv
 
 .PHONY: demo test test-slow lint benchmark stubs
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.base
 	$(VENV)/bin/towerfeed demo
 
 test: $(VENV)/.installed
@@ -31,8 +31,13 @@ benchmark: $(VENV)/.installed
 stubs:
 	PYTHON=$(PYTHON) protos/generate.sh
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# Apart from the tests' packages, since PyTorch alone takes gigabytes.
+$(VENV)/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "towerfeed needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.base
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
