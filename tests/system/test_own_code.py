@@ -100,3 +100,22 @@ def stage(record):
     with pytest.warns(UserWarning, match=r"my_tables\.HUGE is too large"):
         feed = service.feed(towerfeed.read_tfrecords(numbers(17)).map(module.stage, numpy=True).batch(17))
     assert set(streams.values(feed)) == {45.0}
+
+
+def test_a_format_that_runs_in_the_middle_of_a_chunk_leaves_the_jobs_flags_alone(numbers, tmp_path):
+    code = """
+import pathlib, sys, towerfeed
+from absl import flags
+flags.DEFINE_integer("scale", 1, "")
+flags.FLAGS(["program", "--scale=3"])
+def stage(record):
+    for copy in pathlib.Path(CACHE).glob("*.data"):
+        copy.unlink()  # so that the next chunk needs the format again
+    return flags.FLAGS.scale
+CACHE = sys.argv[2]
+with towerfeed.local(workers=1, cache_dir=CACHE) as service:
+    pipeline = towerfeed.read(sys.argv[1], lambda file: [b"record"]).map(stage, numpy=True).batch(3)
+    print(next(service.feed(pipeline, _chunk_records=1)).data)
+"""
+    with processes.python("-c", code, numbers(17), tmp_path) as child:
+        assert child.stdout.read() == "[3 3 3]\n"

@@ -22,6 +22,8 @@ class Flags:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        # They nest, where a user's format runs in the middle of a chunk.
+        parsed = "absl.flags" in sys.modules and sys.modules["absl.flags"].FLAGS.is_parsed()
         displaced = self._put_in() if self._pickles or self._flags else {}
         try:
             yield
@@ -29,6 +31,7 @@ class Flags:
             if absl := sys.modules.get("absl.flags"):
                 self._take_out(absl.FLAGS)
                 absl.FLAGS._flags().update(displaced)
+                absl.FLAGS.__dict__["__flags_parsed"] = parsed  # unparse_flags() would also reset every value
 
     def _put_in(self) -> dict[str, Any]:
         absl = importlib.import_module("absl.flags")
@@ -50,13 +53,13 @@ class Flags:
         for name in {*self._flags, *(name for flag in defined for name in (flag.name, flag.short_name))}:
             if name in flags:
                 self._flags[name] = flags.pop(name)
-        values.__dict__["__flags_parsed"] = False  # unparse_flags() would also reset every value
 
 
 @contextlib.contextmanager
 def tensorflow_behaviour(v1: bool) -> Iterator[None]:
     """A module that calls `disable_v2_behavior()` on import must not do that to the worker's other jobs."""
     tf = importlib.import_module("tensorflow") if v1 else sys.modules.get("tensorflow")
+    was_v1 = tf is not None and not isinstance(tf.TensorShape([1])[0], int)
     if v1:
         _behave(tf, v1=True)
     try:
@@ -64,7 +67,7 @@ def tensorflow_behaviour(v1: bool) -> Iterator[None]:
             yield
     finally:
         if tf := sys.modules.get("tensorflow"):
-            _behave(tf, v1=False)
+            _behave(tf, was_v1)
 
 
 def _behave(tf: Any, v1: bool) -> None:
