@@ -112,6 +112,13 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
     )
 
 
+def changed(path: bytes) -> DataError:
+    return DataError(
+        f"{printable(path)} changed while the job was reading it, or differs from host to host. "
+        "Start the job again once the shards are complete and the same everywhere."
+    )
+
+
 def printable(text: str | bytes) -> str:
     """A path or a message as text that protobuf and terminals accept."""
     return os.fsdecode(text).encode(errors="backslashreplace").decode()

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from towerfeed_protos import order, tree
-from towerfeed_protos.errors import DataError, LimitError, printable
+from towerfeed_protos.errors import DataError, LimitError, changed, printable
 from towerfeed_protos.v1.coordinator_pb2 import Hello, IndexTask, Task
 from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Shard, Source
 from towerfeed_service.course import Window
@@ -183,7 +183,7 @@ class Track:
             first, *others = zipped = shards[place * width : (place + 1) * width]
             for listed, shard in zip(self.shards, zipped, strict=True):
                 if listed[number].digest not in (b"", shard.digest):
-                    raise DataError(f"{printable(shard.path)} changed while the job was reading it.")
+                    raise changed(shard.path)
                 listed[number] = shard
             if other := next((other for other in others if other.records != first.records), None):
                 raise DataError(

@@ -117,9 +117,10 @@ class Coordinator:
     def status(self) -> Status:
         workers = self._leases.workers.values()
         jobs = [attempt.status() for attempt in self._attempts.values()]
-        busy = sum(attempt.pace.recent().busy_workers for attempt in self._attempts.values())
-        for job, attempt in zip(jobs, self._attempts.values(), strict=True):
-            job.bottleneck, job.verdict = verdict(job, attempt.pace.recent(), len(workers), busy)
+        recents = [attempt.pace.recent() for attempt in self._attempts.values()]
+        busy = sum(recent.busy_workers for recent in recents)
+        for job, recent in zip(jobs, recents, strict=True):
+            job.bottleneck, job.verdict = verdict(job, recent, len(workers), busy)
         return Status(
             workers=[worker.status(self._polled, self._settings.queue_bytes_max) for worker in workers],
             jobs=jobs + self._gatherings.status(),

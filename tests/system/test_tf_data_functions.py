@@ -43,7 +43,10 @@ def test_it_is_the_same_with_three_workers_of_which_one_is_killed(tf, in_process
     with towerfeed.local(workers=3) as service, service.feed(pipeline, _chunk_records=40) as feed:
         steps = [streams.summary(next(feed))]
         os.kill(streams.until(lambda: [w.pid for w in service.status().workers if w.queued_chunks])[0], signal.SIGKILL)
-        assert steps + list(map(streams.summary, feed)) == streams.stream(in_process, pipeline)
+        steps += map(streams.summary, feed)
+    assert steps == streams.stream(in_process, pipeline)
+    with towerfeed.local(workers=1) as service:
+        assert steps == streams.stream(service, pipeline)
 
 
 def test_every_op_loop_turn_branch_and_call_draws_for_itself(tf, in_process, service, numbers):

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from towerfeed_protos.errors import CorruptRecord, DataError, printable
+from towerfeed_protos.errors import CorruptRecord, DataError, changed, printable
 from towerfeed_protos.limits import MIB, RECORD_BYTES_MAX, check_bytes
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.structure import LEAF, Structure, flatten
@@ -22,7 +22,7 @@ from towerfeed_workers.index import Index
 from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.rows import Values, join
-from towerfeed_workers.store import ShardFile, Store, changed
+from towerfeed_workers.store import ShardFile, Store
 
 _T = TypeVar("_T")
 _READ_BYTES_MAX = 256 * MIB

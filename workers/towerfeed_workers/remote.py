@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from towerfeed_protos.errors import DataError, printable
+from towerfeed_protos.errors import DataError, changed, printable
 from towerfeed_protos.v1.pipeline_pb2 import Shard
 from towerfeed_workers.retries import patiently
 
@@ -39,7 +39,7 @@ def download(shard: Shard, advance: Callable[[], None]) -> Iterator[bytes]:
     file = _trying(shard.path, lambda: filesystem.open_input_file(path), advance)
     with file:
         if file.size() != shard.size_bytes:
-            raise DataError(f"{printable(shard.path)} changed while the job was reading it. Start the job again.")
+            raise changed(shard.path)
         for offset in range(0, shard.size_bytes, _BLOCK_BYTES):
             advance()
             size_bytes = min(_BLOCK_BYTES, shard.size_bytes - offset)

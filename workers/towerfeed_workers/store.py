@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from towerfeed_protos.errors import DataError, printable
+from towerfeed_protos.errors import DataError, changed
 from towerfeed_protos.tree import is_url
 from towerfeed_protos.v1.pipeline_pb2 import Shard
 from towerfeed_workers import remote
@@ -141,10 +141,3 @@ class Store:
             yield block
         if file.current_version() != file.version:
             raise changed(file.path)
-
-
-def changed(path: bytes) -> DataError:
-    return DataError(
-        f"{printable(path)} changed while the job was reading it, or differs from host to host. "
-        "Start the job again once the shards are complete and the same everywhere."
-    )

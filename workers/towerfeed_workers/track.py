@@ -72,7 +72,7 @@ class Track:
         self._starts = np.cumsum([0, *(shard.records for shard in self.shards)], dtype=np.int64)
         self._structure = flatten(dict.fromkeys(node.names, 0) or (0,) * len(strands))[0]
         # A part of a mix that allows no bad record gets none of the others' allowance.
-        self._mixed_strictly = bool(skips_max) and not tree.skips_max(node)
+        self._may_skip = not skips_max or bool(tree.skips_max(node))
         self._fetched = range(0)
         if node.HasField("shuffle") and not node.shuffle.window_shards:
             self._fetch(range(len(self.shards)))
@@ -109,7 +109,9 @@ class Track:
             outcome.read_bytes += found.size_bytes
             for place, error in found.bad.items():
                 offset = int(chosen.offsets[place])
-                outcome.bad.setdefault(offset, Bad(offset, *self._locate(strand, chosen, offset), error, True))
+                outcome.bad.setdefault(
+                    offset, Bad(offset, *self._locate(strand, chosen, offset), error, self._may_skip)
+                )
             groups = [Rows(Layout(p.structure), p.columns, chosen.offsets[p.which], keys[p.which]) for p in found.parts]
             made.append(self._apply(strand, strand.program, groups, chosen, draws, outcome))
         if self._after_zip:
@@ -118,9 +120,6 @@ class Track:
             groups = zipped(self._structure, ordered)
             made = [self._apply(self._strands[0], self._after_zip, groups, chosen, draws, outcome)]
         outcome.groups += made[0]
-        if self._mixed_strictly:
-            for offset in outcome.bad.keys() & set(chosen.offsets.tolist()) if outcome.bad else ():
-                outcome.bad[offset] = outcome.bad[offset]._replace(skippable=False)
 
     def _apply(
         self, strand: Strand, program: Program, groups: list[Rows], chosen: Chosen, draws: Draws, outcome: Outcome
@@ -131,7 +130,9 @@ class Track:
             message, skippable = f"{name(shard, record)}: {error}", not isinstance(error, Interrupted)
             if not skippable:
                 message += f"\nThat is no fault of the record, so it is never skipped. It was tried {TRIES} times."
-            outcome.bad.setdefault(offset, Bad(offset, shard, record, PipelineError(message), skippable))
+            outcome.bad.setdefault(
+                offset, Bad(offset, shard, record, PipelineError(message), skippable and self._may_skip)
+            )
         return made
 
     def _locate(self, strand: Strand, chosen: Chosen, offset: int) -> tuple[bytes, int]:
