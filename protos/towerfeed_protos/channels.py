@@ -31,7 +31,7 @@ SERVER_OPTIONS = [
     ("grpc.server_handshake_timeout_ms", HANDSHAKE_TIMEOUT_S * 1000),
     ("grpc.max_connection_idle_ms", HANDSHAKE_TIMEOUT_S * 1000),
 ]
-_CLIENT_OPTIONS = [
+CLIENT_OPTIONS = [
     *_BOTH_ENDS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -59,8 +59,8 @@ class Credentials:
 
     def channel(self, address: str) -> grpc.Channel:
         if self.tls_ca is None:
-            return grpc.insecure_channel(address, _CLIENT_OPTIONS)
-        options = [*_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)]
+            return grpc.insecure_channel(address, CLIENT_OPTIONS)
+        options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self.tls_name)]
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(self.tls_ca.encode()), options)
 
     def tls_context(self) -> ssl.SSLContext | None:

@@ -6,6 +6,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 RECORD_BYTES_MAX = 1 * GIB
+READ_BYTES_MAX = 256 * MIB  # for one chunk of several records
 INFLATED_SHARD_BYTES_MAX = 64 * GIB
 STEP_BYTES_MAX = 4 * GIB  # one rank's part
 HEADER_BYTES_MAX = 32 * MIB
@@ -23,6 +24,11 @@ SKIPPED_RECORDS_MAX = 1_000_000
 
 # A rank may fetch this many steps past the last that the slowest rank has received.
 LEAD_STEPS = 32
+
+
+def ranks_pause_s(world_size: int) -> float:
+    """Between two reports of a rank, and two dealings to it. It keeps a job near 1,000 messages a second each way."""
+    return min((world_size - 1) / 1000, 0.25)
 
 
 def check_bytes(what: str, size_bytes: int, limit_bytes: int, remedy: str) -> None:

@@ -4,9 +4,10 @@ Stored states resume into this order, so every constant here is part of the stat
 """
 
 import hashlib
+import itertools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,11 @@ def _network(places: Numbers, records: Key, height: Key, width: Key, keys: Key) 
 def example_key(parent: Key, index: Key) -> Key:
     """Names the example at `index` of what `unbatch` splits. A record's own key is its number in file order."""
     return _mix((_mix(parent ^ 0x9E3779B97F4A7C15) + index + 1) & _MASK)
+
+
+def fractions(first: int, second: int) -> Iterator[float]:
+    """Uniform from 0 to below 1, without end, from one of the seeds that `Draws` gives."""
+    return ((_mix(n & _MASK) >> 11) / (1 << 53) for n in itertools.count(first, second | 1))
 
 
 class Draws:

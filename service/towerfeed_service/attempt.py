@@ -47,7 +47,13 @@ class Attempt:
     load: Errand
 
     def __init__(
-        self, id: str, joiners: list[Joiner], outbox: Outbox, ids: Iterator[int], addresses: Mapping[int, str]
+        self,
+        id: str,
+        joiners: list[Joiner],
+        outbox: Outbox,
+        ids: Iterator[int],
+        addresses: Mapping[int, str],
+        queue_bytes_max: int,
     ):
         self.id = id
         self.number = next(ids)
@@ -55,7 +61,7 @@ class Attempt:
         self.name = self.join.job or id
         self.ranks = Ranks(joiners, outbox, addresses)
         self.catalog = Catalog(self.join.pipeline, self.join.seed, self.warn_once)
-        self.sizing = Sizing(self.join.chunk_records)
+        self.sizing = Sizing(self.join.chunk_records, queue_bytes_max)
         self.pace = Pace()
         self.planned = False
         self.error: Error | None = None

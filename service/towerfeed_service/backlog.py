@@ -49,14 +49,14 @@ class Backlog:
             return None
         if len(self.live) >= _CHUNKS_PER_WORKER_MAX * workers and (not starved or len(ledger.pending) >= 2 * workers):
             return None
-        return Offer(None, self._sizing.chunk_records, urgent=starved and ahead < 1)
+        return Offer(None, self._sizing.chunk_records(workers), urgent=starved and ahead < 1)
 
-    def plan(self, records: int) -> bool:
-        """Adds the next stretch's chunks to those that are offered. False while its window is being indexed."""
+    def plan(self, records: int) -> list[Chunk]:
+        """Adds the next stretch's chunks to those that are offered. None while its window is being indexed."""
         chunks = self._ledger.plan(records, self._sizing.rows_per_record)
         self.live.update({chunk.id: chunk for chunk in chunks})
         self._again += chunks
-        return bool(chunks)
+        return chunks
 
     def take(self, chunk: Chunk) -> None:
         self._again.remove(chunk)

@@ -20,6 +20,7 @@ class Catalog:
         self.todo: deque[Errand] = deque()
         self.background: deque[Errand] = deque()
         self.workers = 1  # about how many there are, which sizes the errands
+        self.keeps_outputs = tree.has_cache(pipeline)  # then even shards that are read in place have a host
         self.tracks = [
             Track(node, tree.seed_of(pipeline, number, seed), self) for number, node in enumerate(tree.tracks(pipeline))
         ]
@@ -140,7 +141,7 @@ class Track:
         if all(source.format == Source.FILES for source in self.sources):
             return None  # each is one record
         shards = [listed[number] for number in numbers for listed in self.shards]
-        if all(shard.digest and not shard.cached_bytes for shard in shards):
+        if all(shard.digest and not shard.cached_bytes for shard in shards) and not self._catalog.keeps_outputs:
             return None  # it was indexed in an earlier pass, and is read where it lies
         # A user's format needs the job's modules, which only a worker's main thread can have.
         beside = self.window_shards or any(tree.is_url(shard.path) for shard in shards)
@@ -163,7 +164,7 @@ class Track:
 
     def _window_indexed(self, window: Window, waiting: set[int], shard: int, found: Sequence[Shard], by: Hello) -> None:
         self._store([shard], found)
-        if any(one.cached_bytes for one in found):
+        if self._catalog.keeps_outputs or any(one.cached_bytes for one in found):
             window.caches[window.shards.index(shard)] = self._caches[shard] = by.cache
         self._arrived(window, waiting, shard)
 

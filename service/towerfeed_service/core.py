@@ -17,6 +17,7 @@ from towerfeed_service.watchdog import Watchdog
 from towerfeed_service.workers import Worker
 
 TICK_S = 0.1  # `poll` is to be called at least this often
+_TICK_S_PER_WORKER = 0.0005  # a tick looks at every worker and chunk
 _ENDED_KEPT = 64
 
 
@@ -92,13 +93,16 @@ class Coordinator:
         for worker in self._awaited:
             worker.awaited_s += passed_s
         if now >= self._next_tick:
-            self._next_tick = now + TICK_S / 2
+            self._next_tick = now + max(TICK_S / 2, _TICK_S_PER_WORKER * len(self._leases.workers))
+            self._leases.tell_idle_workers()
             self._gatherings.expire(now)
             self._watchdog.check(now)
             for attempt in self._attempts.values():
                 attempt.pace.tick(now, sum(w.loaded.get(attempt, False) for w in self._leases.workers.values()))
             self._scaling.check(now)
         for attempt in list(self._attempts.values()):
+            if attempt.ranks.present and not attempt.ranks.are_due(now):
+                continue
             if attempt in self._leases.accounts:
                 for chunk in attempt.advance():
                     self._leases.release(chunk)
@@ -106,6 +110,7 @@ class Coordinator:
                     self._leases.remove_attempt(attempt)
             else:
                 attempt.ranks.settle()
+            attempt.ranks.announce_slowest(now)
             if not attempt.ranks.present:
                 self._ended[attempt.id] = self._attempts.pop(attempt.id).status()
                 if len(self._ended) > _ENDED_KEPT:
@@ -142,7 +147,9 @@ class Coordinator:
     def _start(self, joiners: list[Joiner]) -> None:
         old = max(joiner.join.roster.attempt for joiner in joiners)
         id = old or f"{self._incarnation:016x}"[:12] + f"-{next(self._ids)}"
-        self._attempts[id] = attempt = Attempt(id, joiners, self._outbox, self._ids, self._leases.addresses)
+        self._attempts[id] = attempt = Attempt(
+            id, joiners, self._outbox, self._ids, self._leases.addresses, self._settings.queue_bytes_max
+        )
         self._leases.add_attempt(attempt)
         self._seats.update({joiner.connection: (attempt, joiner.join.rank) for joiner in joiners})
 

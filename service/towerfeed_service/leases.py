@@ -2,15 +2,16 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from towerfeed_protos.errors import Error, PipelineError, from_failure
 from towerfeed_protos.v1.coordinator_pb2 import ChunkTask, Hello, TaskResult
 from towerfeed_service.attempt import Attempt
 from towerfeed_service.outbox import Outbox
-from towerfeed_service.placement import fetcher, near
+from towerfeed_service.placement import fetcher
 from towerfeed_service.settings import Settings
+from towerfeed_service.vacancies import Vacancies
 from towerfeed_service.work import STRIKES_TO_FAIL, Chunk, Errand, Work
 from towerfeed_service.workers import Lease, Worker
 
@@ -27,6 +28,7 @@ class Account:
     busy_s: float  # of workers' time; the attempt with the least goes first
     loads: int = 0
     shunned: dict[int, float] = field(default_factory=dict)  # workers that a rank cannot reach, and until when
+    vacancies: Vacancies = field(default_factory=Vacancies)
 
 
 class Leases:
@@ -36,6 +38,7 @@ class Leases:
         self.accounts: dict[Attempt, Account] = {}
         self.stuck: dict[Worker, Lease] = {}  # on a lease that is overdue; the watchdog keeps this
         self._free: dict[Worker, None] = {}  # an ordered set
+        self._hosts: dict[str, list[Worker]] = {}  # by the cache that they share
         self._settings, self._outbox, self._incarnation = settings, outbox, incarnation
         self._ids: Iterator[int] = itertools.count(1)
 
@@ -43,6 +46,7 @@ class Leases:
         self.workers[id] = worker = Worker(id, hello, progressed=now)
         self.addresses[id] = hello.address
         self._free[worker] = None
+        self._hosts.setdefault(hello.cache, []).append(worker)
         self._outbox.worker(id).incarnation = self._incarnation
 
     def add_attempt(self, attempt: Attempt) -> None:
@@ -55,15 +59,22 @@ class Leases:
             self.release(chunk)
         for worker in self.workers.values():
             worker.held_bytes.pop(attempt, None)
+            self._note_vacancy(worker)
             if worker.loaded.pop(attempt, None) is not None:
                 self._outbox.worker(worker.id).unloaded.append(attempt.number)
 
     def release(self, chunk: Chunk) -> None:
         """Has every worker drop the chunk, or not start it."""
-        for id in [chunk.holder, *chunk.workers] if chunk.holder else chunk.workers:
+        for id in chunk.workers:
             self._outbox.worker(id).released.append(chunk.id)
-        if chunk.holder:
-            self.workers[chunk.holder].drop(chunk)
+        if holder := self.workers.get(chunk.holder):
+            self._outbox.release_later(holder.id, chunk.id)
+            holder.drop(chunk)
+            self._note_vacancy(holder)
+
+    def tell_idle_workers(self) -> None:
+        """Of their released chunks. The others hear with their next task."""
+        self._outbox.release_now(lambda id: id not in self.workers or not self.workers[id].leases)
 
     def grant_all(self, now: float) -> None:
         hungry = dict(self.accounts)
@@ -122,6 +133,7 @@ class Leases:
                     attempt.plan(self._incarnation)
             else:
                 worker.loaded[attempt], work.strikes = True, 0
+                self._note_vacancy(worker)
         except Error as error:
             attempt.fail(error)
 
@@ -154,11 +166,15 @@ class Leases:
         del self.workers[worker.id], self.addresses[worker.id]
         self._free.pop(worker, None)
         self.stuck.pop(worker, None)
+        self._hosts[worker.hello.cache].remove(worker)
+        if not self._hosts[worker.hello.cache]:
+            del self._hosts[worker.hello.cache]
         self._outbox.commands.hang_up.append(worker.id)
         self._outbox.commands.replace.append(worker.hello.name)
         for attempt, account in self.accounts.items():
             account.loads -= attempt in worker.loaded
             account.shunned.pop(worker.id, None)
+            account.vacancies.forget(worker)
             attempt.ranks.announce_gone(worker.id)
         for chunk, attempt in list(worker.held.items()):
             worker.drop(chunk)
@@ -222,12 +238,20 @@ class Leases:
                     attempt.ranks.announce_move(chunk.id, worker.id)
 
     def _usable(self, attempt: Attempt) -> list[Worker]:
+        return list(filter(self._test_of_use(attempt), self._free))
+
+    def _test_of_use(self, attempt: Attempt) -> Callable[[Worker], bool]:
         hanging = any(lease.attempt is attempt and isinstance(lease.work, Chunk) for lease in self.stuck.values())
         if hanging and len(self.accounts) > 1 and len(self.workers) - len(self.stuck) <= 1:
-            return []  # it may be hanging workers one after another: the last is kept for other jobs
+            return lambda _: False  # it may be hanging workers one after another: the last is kept for other jobs
         shunned = self.accounts[attempt].shunned
         avoid = shunned if len(shunned) < len(self.workers) else ()
-        return [worker for worker in self._free if worker not in self.stuck and worker.id not in avoid]
+        return lambda worker: worker in self._free and worker not in self.stuck and worker.id not in avoid
+
+    def _note_vacancy(self, worker: Worker) -> None:
+        for attempt, loaded in worker.loaded.items() if worker in self._free else ():
+            if loaded and (account := self.accounts.get(attempt)):
+                account.vacancies.note(worker)
 
     def _grant_next(self, attempt: Attempt, now: float) -> bool:
         account = self.accounts[attempt]
@@ -237,39 +261,55 @@ class Leases:
         if not attempt.planned:
             return False
         if account.loads < len(self.workers):
-            for worker in self._usable(attempt):
-                if attempt not in worker.loaded:
-                    worker.loaded[attempt] = False
-                    account.loads += 1
-                    self._grant(worker, attempt, attempt.load, now)
-                    return True
-        loaded = [worker for worker in self._usable(attempt) if worker.loaded.get(attempt)]
-        if not (
-            offer := attempt.offer(len(self.workers), lambda chunk: bool(near(chunk, loaded, self._sound(attempt))))
-        ):
+            usable = self._test_of_use(attempt)
+            for worker in [worker for worker in self._free if attempt not in worker.loaded and usable(worker)]:
+                worker.loaded[attempt] = False
+                account.loads += 1
+                self._grant(worker, attempt, attempt.load, now)
+        return self._grant_chunk(attempt, now)
+
+    def _grant_chunk(self, attempt: Attempt, now: float) -> bool:
+        usable = self._test_of_use(attempt)
+
+        def able(worker: Worker) -> bool:
+            return worker.loaded.get(attempt, False) and usable(worker)
+
+        def near(chunk: Chunk | None) -> Iterable[Worker]:
+            """A chunk waits for its host as long as that has a worker to wait for."""
+            host = self._hosts.get(chunk.cache, ()) if chunk and chunk.cache else ()
+            return host if any(self._is_sound(worker, attempt) for worker in host) else self._free
+
+        if not (offer := attempt.offer(len(self.workers), lambda chunk: any(map(able, near(chunk))))):
             return False
-        size_bytes = attempt.sizing.queued_bytes(offer.records)
-        workers = [
-            worker
-            for worker in (near(offer.chunk, loaded, self._sound(attempt)) if offer.chunk else loaded)
-            if offer.urgent or worker.has_room(attempt, size_bytes, self._settings.queue_bytes_max)
-        ]
-        if not workers or not offer.chunk:
-            return bool(workers) and (attempt.backlog.plan(offer.records) or bool(attempt.catalog.todo))
-        attempt.backlog.take(offer.chunk)
-        self._grant(min(workers, key=lambda w: (len(w.leases), w.held_bytes[attempt])), attempt, offer.chunk, now)
+        size_bytes, candidates = attempt.sizing.queued_bytes(offer.records), near(offer.chunk)
+
+        def has_room(worker: Worker) -> bool:
+            return worker in self._free and worker.has_room(attempt, size_bytes, self._settings.queue_bytes_max)
+
+        worker = self.accounts[attempt].vacancies.first(has_room, able) if candidates is self._free else None
+        if worker is None and (offer.urgent or candidates is not self._free):
+            fitting = (worker for worker in candidates if able(worker) and (offer.urgent or has_room(worker)))
+            worker = min(fitting, key=lambda w: (len(w.leases), w.held_bytes[attempt]), default=None)
+        if worker is None:
+            return False
+        chunk = offer.chunk
+        if chunk is None:
+            planned = attempt.backlog.plan(offer.records)
+            if len(planned) != 1 or planned[0].cache:
+                return bool(planned or attempt.catalog.todo)  # they are offered in their turn, each to its host
+            (chunk,) = planned
+        attempt.backlog.take(chunk)
+        self._grant(worker, attempt, chunk, now)
         return True
 
-    def _sound(self, attempt: Attempt) -> Iterator[Worker]:
-        shunned = self.accounts[attempt].shunned
-        for worker in self.workers.values():
-            hanging = worker in self.stuck and isinstance(self.stuck[worker].work, Chunk)  # a load is always slow
-            if worker.drain_deadline is None and not hanging and worker.id not in shunned:
-                yield worker
+    def _is_sound(self, worker: Worker, attempt: Attempt) -> bool:
+        hanging = worker in self.stuck and isinstance(self.stuck[worker].work, Chunk)  # a load is always slow
+        return worker.drain_deadline is None and not hanging and worker.id not in self.accounts[attempt].shunned
 
     def _grant_background(self, attempt: Attempt) -> bool:
         errand = attempt.catalog.background[0]
-        workers = list(self._sound(attempt)) or [w for w in self.workers.values() if w.drain_deadline is None]
+        staying = [worker for worker in self.workers.values() if worker.drain_deadline is None]
+        workers = [worker for worker in staying if self._is_sound(worker, attempt)] or staying
         if (worker := fetcher(errand, workers)) is None:
             return False
         worker.last_background = id = next(self._ids)
@@ -312,6 +352,7 @@ class Leases:
                 task.chunk.CopyFrom(self._chunk_task(lease.work))
         if worker.free:
             self._free[worker] = None
+            self._note_vacancy(worker)
         else:
             self._free.pop(worker, None)
 

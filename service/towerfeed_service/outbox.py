@@ -1,6 +1,8 @@
 """What the core wants sent and done. The shell round it empties this after every poll."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from towerfeed_protos.errors import Error, to_failure
@@ -16,17 +18,32 @@ class Commands:
     hang_up: list[int] = field(default_factory=list)  # after the updates are sent
     replace: list[str] = field(default_factory=list)  # names of workers for the pool to kill and start anew
     pool_size: int | None = None  # applied before `replace`
+    poll_in_s: float = math.inf  # at the latest, even if nothing happens
+
+    def poll_by(self, seconds: float) -> None:
+        self.poll_in_s = min(self.poll_in_s, seconds)
 
 
 class Outbox:
     def __init__(self) -> None:
         self.commands = Commands()
+        self._unsaid: defaultdict[int, list[int]] = defaultdict(list)  # released chunks, by worker
 
     def rank(self, connection: int) -> RankUpdate:
         return self.commands.to_ranks[connection]
 
     def worker(self, connection: int) -> WorkerUpdate:
-        return self.commands.to_workers[connection]
+        update = self.commands.to_workers[connection]
+        update.released.extend(self._unsaid.pop(connection, ()))
+        return update
+
+    def release_later(self, connection: int, chunk: int) -> None:
+        """With the worker's next update. It makes no new rows without one, so it stays within its bytes."""
+        self._unsaid[connection].append(chunk)
+
+    def release_now(self, is_idle: Callable[[int], bool]) -> None:
+        for connection in list(filter(is_idle, self._unsaid)):
+            self.worker(connection)
 
     def refuse(self, connection: int, error: Error) -> None:
         """Stops a rank at once."""

@@ -1,19 +1,12 @@
 """Keeps work on the hosts whose caches hold its shards."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from towerfeed_service.work import Chunk, Errand
+from towerfeed_service.work import Errand
 from towerfeed_service.workers import Worker
 
 _BACKGROUND_MAX = 4  # on each worker
-
-
-def near(chunk: Chunk, free: list[Worker], sound: Iterable[Worker]) -> list[Worker]:
-    """Those of the free workers that may run it. It waits for its host as long as that has a worker to wait for."""
-    if chunk.cache and any(worker.hello.cache == chunk.cache for worker in sound):
-        return [worker for worker in free if worker.hello.cache == chunk.cache]
-    return free
 
 
 def fetcher(errand: Errand, workers: Sequence[Worker]) -> Worker | None:

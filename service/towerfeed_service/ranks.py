@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from towerfeed_protos.limits import LEAD_STEPS
+from towerfeed_protos.limits import LEAD_STEPS, ranks_pause_s
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.v1.coordinator_pb2 import Manifest, Progress, RankUpdate
@@ -17,6 +18,7 @@ from towerfeed_service.steps import Piece, Step
 from towerfeed_service.work import Chunk
 
 _PIECE_ROWS_MIN = 16
+_ANNOUNCE_S = 0.1
 
 
 @dataclass
@@ -36,11 +38,21 @@ class Ranks:
         self._outbox = outbox
         self._addresses = addresses
         self._changed = True
+        self._announced, self._announce_by = self.slowest, math.inf
+        self._pause_s, self._paused_until = ranks_pause_s(join.world_size), 0.0
 
     @property
     def gate(self) -> int:
         """The first step that no rank may fetch yet."""
         return self.slowest.received + LEAD_STEPS
+
+    def are_due(self, now: float) -> bool:
+        """Whether they may be told more. If not, the shell is asked to poll again when they may."""
+        if now < self._paused_until:
+            self._outbox.commands.poll_by(self._paused_until - now)
+            return False
+        self._paused_until = now + self._pause_s
+        return True
 
     def updates(self) -> Iterator[RankUpdate]:
         return (self._outbox.rank(rank.connection) for rank in self.present.values())
@@ -57,15 +69,27 @@ class Ranks:
 
     def settle(self) -> None:
         """Moves the gate and the barrier up to the slowest rank."""
-        if not self._changed or not self.present:
+        if self._changed and self.present:
+            self._changed = False
+            ranks = self.present.values()
+            self.slowest = Progress(received=min(r.received for r in ranks), barriers=min(r.barriers for r in ranks))
+
+    def announce_slowest(self, now: float) -> None:
+        """Soon, but in a message of its own only if none goes anyway. The barrier cannot wait."""
+        if self.slowest == self._announced:
             return
-        self._changed = False
-        ranks = self.present.values()
-        slowest = Progress(received=min(rank.received for rank in ranks), barriers=min(rank.barriers for rank in ranks))
-        if slowest != self.slowest:
-            self.slowest = slowest
+        commands, first = self._outbox.commands, next(iter(self.present.values()), None)
+        self._announce_by = min(self._announce_by, now + _ANNOUNCE_S)
+        if (
+            now >= self._announce_by
+            or self.slowest.barriers > self._announced.barriers
+            or (first and first.connection in commands.to_ranks)
+        ):
+            self._announced, self._announce_by = self.slowest, math.inf
             for update in self.updates():
-                update.slowest.CopyFrom(slowest)
+                update.slowest.CopyFrom(self.slowest)
+        else:
+            commands.poll_by(self._announce_by - now)
 
     def deal(self, step: Step, chunks: Mapping[int, Chunk]) -> None:
         sizes = [] if step.sizes is None else step.sizes.max(axis=0).tolist()

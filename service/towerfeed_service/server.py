@@ -22,6 +22,9 @@ from towerfeed_service.core import TICK_S, Coordinator
 from towerfeed_service.settings import Settings
 
 _SERVICE_NAME = "towerfeed.v1.Coordinator"
+# Among many peers, events gather for a moment, so that one poll and one message to each serve several.
+_GATHER_FROM_STREAMS = 100
+_GATHER_S_PER_STREAM = 20e-6
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -72,12 +75,15 @@ class Server:
         """Serves until it is cancelled. Peers then see only a broken connection, as after a crash."""
         loop = asyncio.get_running_loop()
         try:
+            poll_in_s = TICK_S
             while not self._broken:
-                timer = loop.call_later(TICK_S, self._wake.set)
+                timer = loop.call_later(min(poll_in_s, TICK_S), self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
+                if len(self._streams) >= _GATHER_FROM_STREAMS:
+                    await asyncio.sleep(min(_GATHER_S_PER_STREAM * len(self._streams), TICK_S))
                 self._wake.clear()
-                self._flush()
+                poll_in_s = self._flush()
             raise self._broken
         finally:
             self._stopped = True
@@ -139,7 +145,7 @@ class Server:
             self._broken = error
         self._wake.set()
 
-    def _flush(self) -> None:
+    def _flush(self) -> float:
         commands = self._core.poll(time.monotonic())
         updates: list[tuple[int, Any]] = [*commands.to_workers.items(), *commands.to_ranks.items()]
         for connection, update in updates + [(connection, None) for connection in commands.hang_up]:
@@ -150,6 +156,7 @@ class Server:
                 self._pool.resize(commands.pool_size)
             for name in commands.replace:
                 self._pool.replace(name)
+        return commands.poll_in_s
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

@@ -1,10 +1,14 @@
 """Sizes a job's chunks from what its earlier ones cost."""
 
-from towerfeed_protos.limits import MIB
+from towerfeed_protos.limits import MIB, READ_BYTES_MAX
 
-_CHUNK_S = 0.1
-_CHUNK_BYTES = 16 * MIB
-_CHUNK_RECORDS_MAX = 8192
+# A chunk costs the coordinator and its worker about a millisecond each, whatever its size.
+_CHUNK_S = 0.25
+_CHUNK_BYTES = 30 * MIB
+_READ_BYTES = 64 * MIB
+_CHUNK_RECORDS_MAX = 32_768
+_WORKERS_PER_SIZE = 300  # in a larger pool chunks grow in proportion, so that no more of them come in a second
+_QUEUE_PARTS = 12  # a job's share of a queue then has room for three
 _GROWTH = 8  # a few cheap records prove little about the next thousand
 _DECAY = 0.8
 
@@ -12,8 +16,9 @@ _DECAY = 0.8
 class Sizing:
     """Until a chunk is measured, a record is taken to fill one."""
 
-    def __init__(self, fixed_records: int) -> None:
+    def __init__(self, fixed_records: int, queue_bytes_max: int) -> None:
         self._fixed_records = fixed_records
+        self._bytes_max = max(queue_bytes_max // _QUEUE_PARTS, MIB)
         self._largest = 0
         self._records = self._seconds = self._rows = self._queued_bytes = self._read_bytes = 0.0
 
@@ -29,11 +34,16 @@ class Sizing:
     def measured(self) -> bool:
         return self._largest > 0
 
-    @property
-    def chunk_records(self) -> int:
+    def chunk_records(self, workers: int) -> int:
         if self._fixed_records or not self.measured:
             return self._fixed_records or 1
-        chunks = max(self._seconds / _CHUNK_S, max(self._queued_bytes, self._read_bytes) / _CHUNK_BYTES, 1e-9)
+        scale = max(1.0, workers / _WORKERS_PER_SIZE)
+        chunks = max(  # that the measured records would fill
+            self._seconds / (_CHUNK_S * scale),
+            self._queued_bytes / min(_CHUNK_BYTES * scale, self._bytes_max),
+            self._read_bytes / min(_READ_BYTES * scale, READ_BYTES_MAX / 2),
+            1e-9,
+        )
         return max(1, int(min(self._records / chunks, self._largest * _GROWTH, _CHUNK_RECORDS_MAX)))
 
     @property

@@ -3,6 +3,7 @@
 from towerfeed_protos.errors import ServiceError
 from towerfeed_service.leases import Leases
 from towerfeed_service.settings import Settings
+from towerfeed_service.work import Chunk
 from towerfeed_service.workers import Lease
 
 _OVERDUE_S = 1.0
@@ -66,4 +67,6 @@ class Watchdog:
 
 
 def _allowance_s(lease: Lease) -> float:
-    return _OVERDUE_S + _OVERDUE_FACTOR * lease.expected_s
+    # By the latest measure if that is less: a slow worker's last result had raised the one that its lease was given by.
+    expected_s = lease.attempt.sizing.seconds(lease.work.records) if isinstance(lease.work, Chunk) else lease.expected_s
+    return _OVERDUE_S + _OVERDUE_FACTOR * min(lease.expected_s, expected_s)

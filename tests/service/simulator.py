@@ -124,6 +124,8 @@ class World:
         for id, update in [*commands.to_workers.items(), *commands.to_ranks.items()]:
             if id in self.connections:
                 self.connections[id].push(update)
+        if commands.poll_in_s < 1:
+            self.after(commands.poll_in_s + 1e-6, self.poll_soon)
         for id in commands.hang_up:
             if id in self.connections:
                 self.connections[id].hang_up()

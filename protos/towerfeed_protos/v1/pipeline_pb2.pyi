@@ -118,6 +118,8 @@ class Stage(_message.Message):
         PARSE_SEQUENCE_EXAMPLE: _ClassVar[Stage.Kind]
         CAST: _ClassVar[Stage.Kind]
         LENGTH: _ClassVar[Stage.Kind]
+        IMAGE: _ClassVar[Stage.Kind]
+        CACHE: _ClassVar[Stage.Kind]
     MAP: Stage.Kind
     RANDOM_MAP: Stage.Kind
     FILTER: Stage.Kind
@@ -127,6 +129,8 @@ class Stage(_message.Message):
     PARSE_SEQUENCE_EXAMPLE: Stage.Kind
     CAST: Stage.Kind
     LENGTH: Stage.Kind
+    IMAGE: Stage.Kind
+    CACHE: Stage.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUMPY_FIELD_NUMBER: _ClassVar[int]
