@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed import _state
+from towerfeed._arena import Arena
 from towerfeed._batch import Batch
 from towerfeed._buffers import aligned
 from towerfeed._form import ColumnForm, Form
@@ -18,12 +19,12 @@ from towerfeed_protos.link import Link
 from towerfeed_protos.ragged import Ragged
 from towerfeed_protos.tensors import Array, FrameError
 from towerfeed_protos.v1.coordinator_pb2 import Manifest
-from towerfeed_protos.v1.rows_pb2 import RowHeader
+from towerfeed_protos.v1.rows_pb2 import RowHeader, RowRequest
 
 
 class Assembly:
-    def __init__(self, form: Form, manifest: Manifest) -> None:
-        self.form, self.manifest = form, manifest
+    def __init__(self, form: Form, manifest: Manifest, arena: Arena | None) -> None:
+        self.form, self.manifest, self.arena = form, manifest, arena
         self.unasked = list(range(len(manifest.chunks)))  # pieces that no worker is being asked for
         self.missing = len(manifest.chunks)
         self.size_bytes = form.fixed_bytes
@@ -37,9 +38,34 @@ class Assembly:
         self._places = np.array(manifest.places, np.int64) if manifest.places else None
         self._lengths: dict[ColumnForm, Array] = {}
         sizes = iter(manifest.sizes)
-        self._blocks = [self._new_block(column, sizes) for column in form.columns]
+        # Scattered rows are put in place here, not by the worker.
+        taken = {number: arena.take(number) for number in form.shareable} if arena and not manifest.places else {}
+        self._shared = {number: shared for number, shared in taken.items() if shared}
+        self._blocks = [
+            self._shared[number].block if number in self._shared else self._new_block(column, sizes)
+            for number, column in enumerate(form.columns)
+        ]
+        self._exposed = False
+        self.made: Batch | None = None  # ahead of the trainer, whose step has left its CPU's caches cold
 
-    async def receive(self, link: Link, pieces: Sequence[int], header: RowHeader) -> None:
+    def aim(self, request: RowRequest, pieces: Sequence[int]) -> None:
+        """Has the worker write the columns that are in the arena."""
+        request.shared_columns.extend(self._shared)
+        for piece in pieces:
+            runs = list(self._runs(piece))
+            for number, (_, offset) in self._shared.items():
+                column = self.form.columns[number]
+                for tower, row, count in runs:
+                    request.target_offsets.append(offset + tower * column.stride_bytes + row * column.row_bytes)
+                    request.target_bytes.append(count * column.row_bytes)
+
+    def expose(self) -> None:
+        """For a request that was aimed and never answered: a worker that was only frozen may still carry it out."""
+        assert self.arena
+        self.arena.retire()
+        self._exposed = True
+
+    async def receive(self, link: Link, pieces: Sequence[int], header: RowHeader, aimed: bool) -> None:
         columns = self.form.columns
         if len(header.packed_bytes) != len(pieces) * sum(column.packed for column in columns):
             raise FrameError("the header does not fit the request")
@@ -50,7 +76,9 @@ class Assembly:
         to_place = []
         for piece in pieces:
             runs = list(self._runs(piece)) if self._places is None else None
-            for column, block in zip(columns, self._blocks, strict=True):
+            for number, (column, block) in enumerate(zip(columns, self._blocks, strict=True)):
+                if aimed and number in self._shared:
+                    continue
                 if column.packed or runs is None:
                     size_bytes = next(sizes) if column.packed else self.manifest.counts[piece] * column.row_bytes
                     views.append(np.empty(size_bytes, np.uint8).data)
@@ -65,10 +93,17 @@ class Assembly:
         self.size_bytes += packed_bytes
         self.missing -= len(pieces)
 
-    def pad(self) -> None:
+    def finish(self) -> None:
+        for number, (shared, _) in self._shared.items() if self._exposed else ():
+            self._blocks[number] = self.form.columns[number].buffers.get()
+            self._blocks[number][...] = shared
+        if self._real[-1] < self.form.shares.tower_rows:
+            self._pad()
+        if self.form.is_read_whole:
+            self.made = self.batch(self.whole())
+
+    def _pad(self) -> None:
         """With a real example, not zeros: a masked loss of log(0) * 0 is still NaN."""
-        if self._real[-1] == self.form.shares.tower_rows:
-            return
         first = [array[:1].copy() for array in self.tower(0)[:-1]]
         for tower, real in enumerate(self._real):
             for array, row in zip(self.tower(tower)[:-1], first, strict=True):

@@ -11,8 +11,11 @@ import numpy as np
 from towerfeed_protos.tensors import Array
 
 ALIGNMENT = 64  # what TensorFlow and PyTorch need to take an array without a copy
-_REUSED_FROM_BYTES = 128 << 10  # from here on, malloc asks the kernel, and each fresh page is a fault
-_SPARES_MAX = 16
+REUSED_FROM_BYTES = 128 << 10  # from here on, malloc asks the kernel, and each fresh page is a fault
+
+
+def spares_max(block_bytes: int) -> int:
+    return 16 if block_bytes < 1 << 24 else 2
 
 
 class Buffers:
@@ -20,13 +23,13 @@ class Buffers:
 
     def __init__(self, size_bytes: int) -> None:
         self._size_bytes = size_bytes
-        self._spares: collections.deque[Array] = collections.deque(maxlen=_SPARES_MAX if size_bytes < 1 << 24 else 2)
+        self._spares: collections.deque[Array] = collections.deque(maxlen=spares_max(size_bytes))
 
     def get(self) -> Array:
         owner = self._spares.pop() if self._spares else np.empty(self._size_bytes + ALIGNMENT, np.uint8)
         # Through a memoryview, so that every view of the block keeps the block alive, not just its owner.
         block = np.frombuffer(owner.data, np.uint8, self._size_bytes, -owner.ctypes.data % ALIGNMENT)
-        if self._size_bytes >= _REUSED_FROM_BYTES:
+        if self._size_bytes >= REUSED_FROM_BYTES:
             weakref.finalize(block, self._spares.append, owner).atexit = False
         return block
 

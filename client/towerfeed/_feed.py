@@ -49,7 +49,8 @@ class Feed:
             raise UsageError("This feed's steps go to its Towers, or to another adaptor. Iterate over those.")
         if (step := self._membership.take()) is None:
             raise StopIteration
-        return self._hand_over(step.batch(step.whole()))
+        step.form.is_read_whole = True
+        return self._hand_over(step.made or step.batch(step.whole()))
 
     def epoch(self) -> Iterator[Batch]:
         """Yields the rest of the current epoch, once every rank has called this."""

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import itertools
 import logging
+import resource
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -12,11 +13,11 @@ from towerfeed._assembly import Assembly
 from towerfeed._form import Form
 from towerfeed._handover import Handover
 from towerfeed._meter import Cause
+from towerfeed._reporter import Reporter
 from towerfeed._row_client import Request, RowClient
 from towerfeed_protos.channels import Credentials, join_address, split_address
 from towerfeed_protos.errors import Error, PipelineError, ServiceError, from_failure
 from towerfeed_protos.limits import LEAD_STEPS, MIB
-from towerfeed_protos.link import frame
 from towerfeed_protos.shares import Shares
 from towerfeed_protos.structure import describe_difference
 from towerfeed_protos.v1.coordinator_pb2 import Join, Manifest, RankUpdate
@@ -35,6 +36,17 @@ _REPORT_UNREACHABLE_S = 3
 _UNREACHABLE_TIMEOUT_S = 120
 
 
+def prefetch_steps(step_bytes: int) -> int:
+    return min(max(PREFETCH_BYTES // max(step_bytes, 1), PREFETCH_STEPS_MIN), PREFETCH_STEPS_MAX)
+
+
+def _allow_connections(count: int) -> None:
+    """Most systems start a process with a limit of 1,024 open files, and let it raise that."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 2 * count > soft > 0 and soft != hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 4 * count, hard))
+
+
 class Fetcher:
     def __init__(
         self,
@@ -51,13 +63,15 @@ class Fetcher:
         self._shares, self._rank = Shares(join.pipeline.batch_size, join.world_size, join.towers), join.rank
         self._handover, self._padding = handover, join.pipeline.padding
         self._service_host, self._credentials, self._tls = service_host, credentials, credentials.tls_context()
-        self._report_received, self._report_unreachable = report_received, report_unreachable
-        self._reported = join.position.step
+        self._reporter = Reporter(join.position.step, join.world_size, report_received)
+        self._report_unreachable = report_unreachable
         self._manifests: collections.deque[Manifest] = collections.deque()  # the coordinator's gate bounds these
         self._fetching: collections.deque[Assembly] = collections.deque()
         self._addresses: dict[int, str] = {}
         self._clients: dict[int, RowClient] = {}
         self._failing: dict[int, tuple[float, float]] = {}  # worker: its first and its latest failure
+        self._near_a_worker = False
+        self._waking: asyncio.Handle | None = None
         self._retry: asyncio.TimerHandle | None = None
 
     def apply(self, update: RankUpdate) -> None:
@@ -78,6 +92,8 @@ class Fetcher:
                 difference = describe_difference(handover.form.spec, update.spec)
                 raise PipelineError(f"After step {self.position.step - 1}, {difference}")
         self._addresses.update(update.workers)
+        if update.workers:
+            _allow_connections(len(self._addresses))
         self._manifests.extend(update.manifests)
         for worker in update.gone:
             self._addresses.pop(worker, None)
@@ -101,6 +117,8 @@ class Fetcher:
             client.close()
         for collection in (self._clients, self._addresses, self._failing, self._manifests, self._fetching):
             collection.clear()
+        if self._handover.form:
+            self._handover.form.drop_arena()
 
     def pump(self) -> None:
         handover = self._handover
@@ -108,7 +126,8 @@ class Fetcher:
         self.wants_room = True
         while self._manifests and len(self._fetching) + len(handover.ready) < self.depth:
             assert handover.form
-            self._fetching.append(Assembly(handover.form, self._manifests.popleft()))
+            arena = handover.form.arena() if self._near_a_worker else None
+            self._fetching.append(Assembly(handover.form, self._manifests.popleft(), arena))
         self.wants_room = bool(self._manifests)
         for step in self._fetching:
             if step.unasked:
@@ -117,6 +136,7 @@ class Fetcher:
 
     def answered(self, client: RowClient, request: Request, held: bool) -> None:
         self._failing.pop(client.worker, None)
+        self._near_a_worker |= client.is_local
         if not held:  # it is being computed elsewhere, and the coordinator will say where
             request.step.unasked += request.pieces
             self._retry_soon()
@@ -124,15 +144,12 @@ class Fetcher:
         depth = self.depth
         while self._fetching and not self._fetching[0].missing:
             step = self._fetching.popleft()
-            step.pad()
-            self.position = step.manifest.after
-            self.depth = min(max(PREFETCH_BYTES // max(step.size_bytes, 1), PREFETCH_STEPS_MIN), PREFETCH_STEPS_MAX)
-            with self._handover.changing():
-                self._handover.ready.append(step)
-        unreported = self.position.step - self._reported
-        if unreported and (not self._fetching or unreported >= self.depth // 2):
-            self._reported = self.position.step
-            self._report_received(self._reported)
+            step.finish()
+            self.position, self.depth = step.manifest.after, prefetch_steps(step.size_bytes)
+            self._handover.ready.append(step)
+            # Once the answers at hand are read. A trainer that woke for each would fight this thread for the GIL.
+            self._waking = self._waking or asyncio.get_running_loop().call_soon(self._wake_trainer)
+            self._reporter.received(self.position.step, step.size_bytes, dry=not (self._fetching or self._manifests))
         if self.depth > depth:
             self.pump()
         self._tell_meter()
@@ -158,6 +175,10 @@ class Fetcher:
                 self._report_unreachable(worker)
             self._retry_soon()
 
+    def _wake_trainer(self) -> None:
+        with self._handover.changing():
+            self._waking = None
+
     def _tell_meter(self) -> None:
         handover = self._handover
         if self._fetching:  # a piece that is not asked for was lost, and is being made again
@@ -178,7 +199,10 @@ class Fetcher:
                 step.unasked += pieces
                 continue
             if worker not in self._clients:
-                self._clients[worker] = RowClient(worker, self._address(worker), self._credentials, self._tls, self)
+                may_share = bool(step.form.shareable) and worker not in self._failing  # that may be what failed
+                self._clients[worker] = RowClient(
+                    worker, self._address(worker), self._credentials, self._tls, self, may_share
+                )
             request = RowRequest(
                 incarnation=plan.incarnation,
                 chunks=[manifest.chunks[piece] for piece in pieces],
@@ -192,7 +216,7 @@ class Fetcher:
                 ]
                 request.starts[:] = itertools.accumulate(request.counts[:-1], initial=0)
                 request.rows.extend(itertools.chain.from_iterable(lists))
-            self._clients[worker].ask(Request(step, pieces, frame(request)))
+            self._clients[worker].ask(step, pieces, request)
 
     def _address(self, worker: int) -> str:
         host, port = split_address(self._addresses[worker])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed import _state
+from towerfeed._arena import Arena, is_worth_sharing
 from towerfeed._batch import ArraySpec
 from towerfeed._buffers import ALIGNMENT, Buffers
 from towerfeed_protos import tensors
@@ -30,7 +31,8 @@ class ColumnForm:
         self.tower_bytes = shares.tower_rows * self.row_bytes
         # Each tower's slice starts on its own boundary, which may leave a gap before it.
         self.stride_bytes = -(-self.tower_bytes // ALIGNMENT) * ALIGNMENT
-        self.buffers = Buffers(self.stride_bytes * shares.towers)
+        self.block_bytes = self.stride_bytes * shares.towers
+        self.buffers = Buffers(self.block_bytes)
 
 
 class Form:
@@ -44,6 +46,27 @@ class Form:
         self.columns = [ColumnForm(c, shares, padding, field) for c, field in zip(spec.columns, fields, strict=True)]
         self.fixed_bytes = sum(column.tower_bytes for column in self.columns) * shares.towers
         check_step_bytes(self.fixed_bytes)
+        self.shareable = {
+            number: column.block_bytes
+            for number, column in enumerate(self.columns)
+            if not column.packed and is_worth_sharing(column.block_bytes)
+        }
+        self.is_read_whole = False  # by iterating over the feed, and not by an adaptor
+        self._arena: Arena | None = None
+
+    def arena(self) -> Arena | None:
+        if self.shareable and (self._arena is None or self._arena.retired):
+            try:
+                self._arena = Arena(self.shareable)
+            except OSError:
+                self._arena, self.shareable = None, {}
+        return self._arena
+
+    def drop_arena(self) -> None:
+        """It then lives only as long as the batches that are in it."""
+        if arena := self._arena:
+            arena.retire()
+        self._arena = None
 
     def leaf_specs(self, towers: int) -> list[ArraySpec]:
         rows = self.shares.tower_rows * towers

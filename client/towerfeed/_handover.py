@@ -58,9 +58,10 @@ class Handover:
     def take(self, timed: bool) -> Assembly | None:
         """Not `timed` on a thread that runs ahead of the trainer, whose wait is not the trainer's."""
         with self._changed:
-            with self.meter.waiting() if timed and not self.ready else contextlib.nullcontext():
-                if not self.wait(lambda: bool(self.ready) and not self.stopped, "the next step"):
-                    return None
+            if not self.ready or self.stopped:
+                with self.meter.waiting() if timed and not self.ready else contextlib.nullcontext():
+                    if not self.wait(lambda: bool(self.ready) and not self.stopped, "the next step"):
+                        return None
             self.taken += 1
             step = self.ready.popleft()
             self.meter.count(step.examples, step.size_bytes)

@@ -44,12 +44,13 @@ class Queue:
         with self._lock:
             self._chunks = {chunk: entry for chunk, entry in self._chunks.items() if entry[0] != job}
 
-    def answer(self, request: RowRequest) -> tuple[RowHeader, list[bytes | memoryview]]:
+    def answer(self, request: RowRequest, arena: memoryview) -> tuple[RowHeader, list[bytes | memoryview]]:
         """The payload is views of the chunks, which they keep alive if a release comes in mid-send."""
         if not len(request.chunks) == len(request.starts) == len(request.counts):
             raise tensors.FrameError("the lists of a request differ in length")
         header, rows = RowHeader(), np.array(request.rows, np.int64)
         payload: list[bytes | memoryview] = []
+        shared: list[memoryview] = []
         for chunk, start, count in zip(request.chunks, request.starts, request.counts, strict=True):
             _, held = self._chunks.get(chunk, (0, None))
             if held is None or request.incarnation != self.incarnation:
@@ -59,10 +60,23 @@ class Queue:
                 len(rows) and rows[start : start + count].max(initial=0) >= held.rows
             ):
                 raise tensors.FrameError(f"chunk {chunk} has only {held.rows} rows")
-            for column, values in zip(held.spec.columns, held.columns, strict=True):
+            for number, (column, values) in enumerate(zip(held.spec.columns, held.columns, strict=True)):
                 if isinstance(part := values[which], Ragged) or tensors.is_packed(column):
                     payload.append(tensors.pack(column, part))
                     header.packed_bytes.append(len(payload[-1]))
                 else:
-                    payload.append(tensors.raw_bytes(part))
+                    (shared if number in request.shared_columns else payload).append(tensors.raw_bytes(part))
+        _write(shared, request, arena)
         return header, payload
+
+
+def _write(parts: list[memoryview], request: RowRequest, arena: memoryview) -> None:
+    targets = zip(request.target_offsets, request.target_bytes, strict=False)
+    try:
+        for part in parts:
+            while part:
+                offset, size_bytes = next(targets)
+                arena[offset : offset + size_bytes] = part[:size_bytes]
+                part = part[size_bytes:]
+    except (StopIteration, ValueError):
+        raise tensors.FrameError("the targets do not fit the rows, or the trainer's memory") from None

@@ -1,0 +1,43 @@
+"""Decides when a rank tells the coordinator which steps it has received. A message costs more than a small step."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from towerfeed_protos.limits import LEAD_STEPS, MIB, ranks_pause_s
+
+_LATEST_S = 0.25
+_WHEN_DRY_S = 0.02
+_BYTES_MAX = 64 * MIB  # that workers go on holding for want of a report
+
+
+class Reporter:
+    def __init__(self, step: int, world_size: int, send: Callable[[int], None]) -> None:
+        self._received = self._reported = step
+        self._pause_s, self._send = ranks_pause_s(world_size), send
+        self._unreported_bytes = 0
+        self._reported_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def received(self, step: int, size_bytes: int, dry: bool) -> None:
+        """Of all before `step`. `dry`: the rank has no manifest left, and the next may be waiting for this report."""
+        self._received = step
+        self._unreported_bytes += size_bytes
+        now = time.monotonic()
+        due = now if self._unreported_bytes >= _BYTES_MAX else now + (_WHEN_DRY_S if dry else _LATEST_S)
+        due = max(due, self._reported_at + self._pause_s)
+        if due <= now or step - self._reported >= LEAD_STEPS // 2:
+            self._report()
+        elif not self._timer or due < self._timer.when():
+            self._stop_timer()
+            self._timer = asyncio.get_running_loop().call_at(due, self._report)
+
+    def _report(self) -> None:
+        self._stop_timer()
+        self._reported, self._unreported_bytes, self._reported_at = self._received, 0, time.monotonic()
+        self._send(self._reported)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
