@@ -69,11 +69,11 @@ __all__ = [
     "zip",
 ]
 
-_ADAPTORS = ("batching", "jax", "keras", "tensorflow", "torch")
+_MODULES = ("batching", "image", "jax", "keras", "tensorflow", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:
     # On first use, so that `import towerfeed` loads no framework.
-    if name in _ADAPTORS:
+    if name in _MODULES:
         return importlib.import_module(f"towerfeed.{name}")
     raise AttributeError(f"module 'towerfeed' has no attribute {name!r}")

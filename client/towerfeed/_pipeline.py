@@ -34,6 +34,17 @@ _TF_DATA_ONLY = {
 }
 
 
+@dataclass(frozen=True)
+class ImageStage:
+    """What the functions of `towerfeed.image` give, for `Pipeline.map`."""
+
+    _name: str
+    _settings: dict[str, object]
+
+    def __call__(self, *_: object) -> None:
+        raise UsageError(f"image.{self._name}() gives a stage, not a function. Pass it to .map() by itself.")
+
+
 @dataclass(frozen=True, eq=False)
 class Pipeline:
     """A source and its stages. Each method gives a new pipeline; the last must be `batch`."""
@@ -98,6 +109,20 @@ class Pipeline:
         names = None if fields is None else [fields] if isinstance(fields, str | int) else list(fields)
         return self._append(Stage(kind=Stage.CAST), (name, names))
 
+    def cache(self, key: str = "") -> "Pipeline":
+        """Keeps the output of the stages so far on the workers' hosts, for later epochs and jobs with this `key`."""
+        if not isinstance(key, str):
+            raise UsageError(f"cache() takes a key such as 'decoded-v1', not {key!r}. The service chooses the folder.")
+        if tree.has_cache(self._spec):
+            raise UsageError("The records have passed a cache() already. Keep the later one.")
+        for stage in (stage for node in tree.nodes(self._spec) for stage in node.stages):
+            if stage.kind == Stage.RANDOM_MAP or (stage.kind == Stage.IMAGE and stage.name.startswith("random")):
+                raise UsageError(
+                    f"cache() cannot follow the random stage {stage.name}, whose draws would be the same in every "
+                    "epoch. Move that stage after cache()."
+                )
+        return self._append(Stage(kind=Stage.CACHE, name=printable(key)), key)
+
     def repeat(self, n: int | None = None) -> "Pipeline":
         """Makes an epoch of `n` passes through the source, each shuffled anew. With None it never ends."""
         return self._note(self._copy("repeat"), "repeat", None if n is None or n == -1 else whole_number("n", n, 1))
@@ -108,7 +133,7 @@ class Pipeline:
             return self
         return self._note(self._copy("take"), "take", whole_number("n", n, 1, _TAKE_MAX) * (self._spec.batch_size or 1))
 
-    def map(self, fn: Callable[..., Any], *, numpy: bool = False, **options: object) -> "Pipeline":
+    def map(self, fn: Callable[..., Any] | ImageStage, *, numpy: bool = False, **options: object) -> "Pipeline":
         """Applies `fn` to each element. It is traced as tf.data traces it or, with `numpy`, is plain Python."""
         if options:
             raise UsageError(
@@ -189,13 +214,19 @@ class Pipeline:
         raise AttributeError(f"A towerfeed pipeline has no {name!r}. {_TF_DATA_ONLY.get(name, '')}".strip())
 
     def _then(self, kind: "Stage.Kind", fn: Any, numpy: bool) -> "Pipeline":
+        if isinstance(fn, ImageStage):
+            if kind not in (Stage.MAP, Stage.RANDOM_MAP):
+                fn()
+            return self._append(Stage(kind=Stage.IMAGE, name=fn._name, numpy=True), fn._settings)
+        if getattr(getattr(fn, "func", fn), "__module__", None) == "towerfeed.image":
+            raise UsageError("Call the functions of towerfeed.image for a stage, as in .map(image.center_crop(224)).")
         if not callable(fn):
             raise UsageError(f"{Stage.Kind.Name(kind).lower()}() takes a function, not {fn!r}.")
         named = getattr(fn, "func", fn)  # of a functools.partial
         return self._append(Stage(kind=kind, name=getattr(named, "__name__", type(named).__name__), numpy=numpy), fn)
 
     def _append(self, stage: Stage, function: Any) -> "Pipeline":
-        name = Stage.Kind.Name(stage.kind).lower()
+        name = "map" if stage.kind == Stage.IMAGE else Stage.Kind.Name(stage.kind).lower()
         spec = self._copy(name)
         spec.stages.append(stage)
         functions = (*self._functions, function)

@@ -168,3 +168,18 @@ def test_large_records_after_small_ones_are_not_read_by_the_chunkful(service, tm
     own, at_once = zip(*streams.values(service.feed(pipeline, _chunk_records=100)), strict=True)
     assert own == (5,) * 50 + (15_000_000,) * 20
     assert max(at_once) == 15_000_000
+
+
+@pytest.mark.parametrize("way", ["parse_example", "map"])
+def test_a_record_that_tensorflow_quotes_and_that_is_not_text_is_skipped(in_process, tf, tmp_path, way):
+    (tmp_path / "shard").write_bytes(shards.encode([b"", b"\x0a\x7f\xff", b""]))
+    features = {"n": tf.io.FixedLenFeature([], tf.int64, 0)}
+
+    def steps(skips):
+        records = towerfeed.read_tfrecords(tmp_path, skip_bad_records=skips)
+        parse = features if way == "parse_example" else lambda record: tf.io.parse_single_example(record, features)
+        return list(in_process.feed(getattr(records, way)(parse).batch(3)))
+
+    assert steps(1)[0].count == 2
+    with pytest.raises(towerfeed.PipelineError, match=r"(?s)record 1: .*Could not parse example input.*xff"):
+        steps(0)

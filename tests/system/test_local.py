@@ -24,7 +24,8 @@ def leaver(way, folder, workers=1):
             way,
             folder,
             workers,
-            env={"TMPDIR": home, "HOME": home, "KERAS_HOME": str(folder.parent)},
+            # Keras loads Matplotlib where that is installed, and both write into the home folder.
+            env={"TMPDIR": home, "HOME": home, **dict.fromkeys(("KERAS_HOME", "MPLCONFIGDIR"), str(folder.parent))},
         ) as trainer,
     ):
         token = trainer.stdout.readline().strip()

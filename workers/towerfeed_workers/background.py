@@ -1,4 +1,4 @@
-"""Runs downloads beside a worker's tasks."""
+"""Runs downloads, and reads ahead, beside a worker's tasks."""
 
 import collections
 import contextlib

@@ -1,11 +1,13 @@
-"""A folder of indexes and of downloaded and unpacked shards, within a budget, that any number of processes may share.
+"""A folder of indexes, copies of shards and stages' outputs, within a budget, that any number of processes may share.
 
 An entry is written under another name and renamed when it is whole, so one that exists is complete. Its writer holds a
-lock on the partial file, which is how the leavings of a killed writer are told from work in progress.
+lock on the partial file, which is how the leavings of a killed writer are told from work in progress. Only outputs grow
+in place.
 """
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import tempfile
@@ -16,7 +18,7 @@ from pathlib import Path
 
 from towerfeed_protos.errors import ServiceError
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|data|raw)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|data|raw|outputs)")
 _OURS = re.compile(_ENTRY.pattern + r"(\.\w+\.part|\.lock)?")  # nothing else in the folder is ever removed
 _LOCK_WAIT_S = 120
 _LOCK_POLL_S = 0.02
@@ -66,8 +68,12 @@ class Cache:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             for block in blocks:
                 with self._as_full():
-                    with self._lock:
-                        self._reserve(len(block))
+                    if not self._reserve(len(block)):
+                        raise CacheFull(
+                            "The shards being fetched or unpacked do not fit the cache's budget of "
+                            f"{self._budget_bytes:,} bytes. "
+                            "Give the service a larger --cache-gb, or write smaller shards."
+                        )
                     view = memoryview(block)
                     while view:
                         view = view[os.write(descriptor, view) :]
@@ -82,6 +88,20 @@ class Cache:
             self.remove(os.path.basename(partial))
             raise
         return descriptor
+
+    @contextlib.contextmanager
+    def growing(self, name: str, head_bytes: int, more_bytes: int, unused_since_ns: int) -> Iterator[tuple[int, int]]:
+        """Two descriptors for an entry that starts with `head_bytes` of zeros: to write in those, and to append."""
+        path = self._folder / name
+        with self._as_full(), contextlib.ExitStack() as stack:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._reserve(more_bytes + head_bytes * (not path.exists()), unused_since_ns):
+                raise CacheFull(f"The cache's budget of {self._budget_bytes:,} bytes is used up. Raise --cache-gb.")
+            stack.callback(os.close, head := os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+            stack.callback(os.close, tail := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+            if os.fstat(head).st_size < head_bytes:
+                os.posix_fallocate(head, 0, head_bytes)  # unlike ftruncate, it cannot cut off what another has added
+            yield head, tail
 
     @contextlib.contextmanager
     def turn(self, name: str, advance: Callable[[], None]) -> Iterator[None]:
@@ -107,18 +127,16 @@ class Cache:
                 "Free some space, or give the service another --cache-dir."
             ) from None
 
-    def _reserve(self, size_bytes: int) -> None:
-        if size_bytes > self._room_bytes:
-            wanted = max(size_bytes, self._budget_bytes // _SWEEPS_PER_BUDGET)
-            self._room_bytes = min(wanted, self._sweep(wanted))
-        if size_bytes > self._room_bytes:
-            raise CacheFull(
-                f"The shards being fetched or unpacked do not fit the cache's budget of {self._budget_bytes:,} bytes. "
-                "Give the service a larger --cache-gb, or write smaller shards."
-            )
-        self._room_bytes -= size_bytes
+    def _reserve(self, size_bytes: int, unused_since_ns: float = math.inf) -> bool:
+        with self._lock:
+            if size_bytes > self._room_bytes:
+                wanted = max(size_bytes, self._budget_bytes // _SWEEPS_PER_BUDGET)
+                self._room_bytes = min(wanted, self._sweep(wanted, unused_since_ns))
+            if fits := size_bytes <= self._room_bytes:
+                self._room_bytes -= size_bytes
+            return fits
 
-    def _sweep(self, wanted_bytes: int) -> int:
+    def _sweep(self, wanted_bytes: int, unused_since_ns: float) -> int:
         """Removes leftovers, and evicts until `wanted_bytes` are free if it can. Gives the bytes that are free."""
         free_bytes, entries = self._budget_bytes, []
         for name in filter(_OURS.fullmatch, os.listdir(self._folder)):
@@ -132,8 +150,8 @@ class Cache:
                             self.remove(name)
                             continue
                 free_bytes -= status.st_size
-        for _, name, size_bytes in sorted(entries):
-            if free_bytes >= wanted_bytes:
+        for used_ns, name, size_bytes in sorted(entries):
+            if free_bytes >= wanted_bytes or used_ns >= unused_since_ns:
                 break
             self.remove(name)
             free_bytes += size_bytes

@@ -9,6 +9,7 @@ _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
     "OMP_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
 )
@@ -34,5 +35,6 @@ def confine(cpus: int) -> int:
     confined_threads = threads = min(cpus, usable_cpus())
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     os.environ.update(dict.fromkeys(_GPU_VARIABLES, "-1"))
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # which importing TensorFlow sets, for child processes too
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     return threads

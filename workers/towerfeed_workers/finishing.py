@@ -41,7 +41,7 @@ class Finishing:
             join([Ragged.of(column) for column in same] if -1 in shape else same)
             for (_, shape), *same in zip(form[1], *(group.columns for group in groups), strict=True)
         ]
-        origins, keys = (np.concatenate(same) for same in zip(*((g.origins, g.keys) for g in groups), strict=True))
+        origins, keys = (np.asarray(join(same)) for same in zip(*((g.origins, g.keys) for g in groups), strict=True))
         rows = Rows(first.layout, columns, origins, keys)
         return rows[np.argsort(origins, kind="stable")] if (np.diff(origins) < 0).any() else rows, odd
 

@@ -27,14 +27,19 @@ _replaced: list[tuple[dict[str, Any], str, Any]] = []
 def seed(first: int, second: int) -> None:
     random.seed(first << 64 | second)
     np.random.seed((first >> 32, first & 0xFFFFFFFF, second >> 32, second & 0xFFFFFFFF))
-    if not _tasks and (torch := getattr(sys.modules.get("torch"), "default_generator", None)):
+    if torch := _torchs():
         torch.manual_seed(first)
 
 
 def state() -> object:
     """Differs after any draw."""
     _, words, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), rest
+    torch = _torchs()
+    return random.getstate(), np.asarray(words).tobytes(), rest, torch and torch.get_state().numpy().tobytes()
+
+
+def _torchs() -> Any:
+    return None if _tasks else getattr(sys.modules.get("torch"), "default_generator", None)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """One job on one worker: turns a chunk's records into rows, and says what came of each."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,24 +11,20 @@ from towerfeed_protos.errors import PipelineError, to_failure
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.schedule import schedule
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult, ChunkTask, Fault, LoadTask, Span
-from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Source, Stage
+from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Stage
 from towerfeed_workers import generators
 from towerfeed_workers.finishing import Finishing
-from towerfeed_workers.formats import format_of
 from towerfeed_workers.formats.base import Oversized
-from towerfeed_workers.mapped import MappedShards
 from towerfeed_workers.origins import origins_of
-from towerfeed_workers.padding import Densify
-from towerfeed_workers.program import Program, densify_after
 from towerfeed_workers.queue import Held
-from towerfeed_workers.records import Records, WholeFiles
-from towerfeed_workers.rows import STAGES_PER_PART, WHOLE_MAP, Call, Layout
+from towerfeed_workers.rows import STAGES_PER_PART, Call
 from towerfeed_workers.store import Store
-from towerfeed_workers.track import Bad, Chosen, Outcome, Strand, Track, name
+from towerfeed_workers.strands import Strands
+from towerfeed_workers.track import Bad, Chosen, Outcome, Track, name
 from towerfeed_workers.user_code import UserCode
 
 _TRACEBACKS_MAX = 64  # in one result; thousands would not fit a message
-_WINDOWS_INDEXED_MAX = 3  # whose indexes stay in memory
+_FORESEE_S = 5
 
 
 class Job:
@@ -40,12 +37,10 @@ class Job:
         in_background: Callable[[Callable[[], None]], None],
     ) -> None:
         self._pipeline = pipeline = load.pipeline
-        self._store, self._in_trainer, self._warn = store, in_trainer, warn
         self._schedule = schedule(tuple(pipeline.weights))
-        self._mapped = None if in_trainer else MappedShards()
-        self._shards = iter(load.shards)
         self._seconds: defaultdict[str, float] = defaultdict(float)  # by stage, in the running chunk
-        self._programs: list[Program] = []  # whose rows are the job's
+        self._foresees_until = 0.0
+        strands = Strands(pipeline, load.shards, store, in_trainer, warn, self._seconds)
         self._code = UserCode(pipeline.code, shadow=not in_trainer)
         with self._code.active():
             generators.seed(0, 0)  # for draws that a module makes on import
@@ -54,14 +49,19 @@ class Job:
             after_mix = next(calls, [])
             self._tracks = []
             for number, (node, (*before_zip, own)) in enumerate(plans):
-                strands, after_zip = self._strands(node, before_zip, own + after_mix)
+                made = strands.of(node, before_zip, own + after_mix)
                 seed, skips_max = tree.seed_of(pipeline, number, load.seed), tree.skips_max(pipeline)
-                self._tracks.append(Track(node, seed, strands, after_zip, skips_max, store.advance, in_background))
+                self._tracks.append(Track(node, seed, made, skips_max, store.advance, in_background))
         # In a mix, an axis is known to be fixed only if it is so for every part.
-        outputs = {program.output for program in self._programs}
+        outputs = {track.output for track in self._tracks}
         self._finishing = Finishing(
-            pipeline, trust_specs=len(self._programs) == 1 or (len(outputs) == 1 and None not in outputs)
+            pipeline, trust_specs=len(self._tracks) == 1 or (len(outputs) == 1 and None not in outputs)
         )
+
+    @property
+    def waits_for_reads(self) -> bool:
+        """Lately. Where the shards are in memory, to foresee a chunk would only cost time."""
+        return time.monotonic() < self._foresees_until
 
     def run(self, task: ChunkTask) -> tuple[ChunkResult, Held | None]:
         chosen = [(span, self._tracks[span.track].choose(span, offsets)) for span, offsets in self._offsets(task)]
@@ -80,41 +80,18 @@ class Job:
                     self._tracks[span.track].run(records, span.turn, outcome)
         except Oversized:
             return ChunkResult(oversized=True), None
+        if outcome.read_from_storage:
+            self._foresees_until = time.monotonic() + _FORESEE_S
         result = ChunkResult(read_bytes=outcome.read_bytes, read_s=outcome.read_s, stage_s=self._seconds)
         if len(places.offsets) < size:
             result.partial = True
             result.offsets.extend(places.offsets.tolist())
         return result, self._report(result, outcome, places)
 
-    def _strands(
-        self, node: Pipeline, before_zip: Sequence[list[Call]], calls: list[Call]
-    ) -> tuple[list[Strand], Program | None]:
-        windows = node.shuffle.window_shards
-        readers = [self._records(source, windows) for source in tree.sources(node)]
-        layouts = [Layout(reader.structure) if reader.structure else None for reader in readers]
-        programs = [
-            Program(own, layout, None, self._warn, self._seconds)
-            for own, layout in zip(before_zip, layouts, strict=False)
-        ]
-        densify = Densify(self._pipeline.padding) if self._pipeline.HasField("padding") else None
-        if (
-            densify
-            and any(map(densify_after, before_zip))
-            and all(call.kind in (Stage.CAST, Stage.LENGTH) for call in calls)
-        ):
-            calls = [Call(STAGES_PER_PART - 1, WHOLE_MAP, "", densify), *calls]
-            densify = None
-        self._programs.append(
-            final := Program(calls, None if programs else layouts[0], densify, self._warn, self._seconds)
-        )
-        return list(map(Strand, readers, programs or [final])), final if programs else None
-
-    def _records(self, source: Source, window_shards: int) -> Records | WholeFiles:
-        shards = next(self._shards).shards
-        if source.format == Source.FILES:
-            return WholeFiles(source, shards, self._store.advance)
-        indexes_max = _WINDOWS_INDEXED_MAX * window_shards or len(shards)
-        return Records(format_of(source, self._in_trainer), shards, self._store, self._mapped, indexes_max)
+    def foresee(self, task: ChunkTask) -> None:
+        """Has the kernel start on a chunk's reads. Runs beside the chunk before it."""
+        for span, offsets in self._offsets(task):
+            self._tracks[span.track].foresee(span, offsets)
 
     def _offsets(self, task: ChunkTask) -> Iterator[tuple[Span, Numbers]]:
         done: defaultdict[int, int] = defaultdict(int)
@@ -162,15 +139,17 @@ class _Places:
 
     def locate(self, offset: int) -> tuple[bytes, int]:
         for track, records in self._chosen:
-            place = int(records.offsets.searchsorted(offset))
-            if place < len(records.offsets) and records.offsets[place] == offset:
-                return track.shards[records.shards[place]].path, int(records.numbers[place])
+            if place := records.locate(offset, track.shards):
+                return place
         raise KeyError(offset)
 
 
 def _calls(pipeline: Pipeline, functions: Sequence[object]) -> Iterator[list[Call]]:
     """For each node. A stage's number keys its draws, so those of a zip's or a mix's parts are set apart."""
     left = iter(functions)
-    for number, node in enumerate(tree.nodes(pipeline), 1):
-        first = 0 if node is pipeline else number * STAGES_PER_PART
-        yield [Call(first + i, stage.kind, stage.name, next(left), stage.numpy) for i, stage in enumerate(node.stages)]
+    for part, node in enumerate(tree.nodes(pipeline), 1):
+        calls, number = [], 0 if node is pipeline else part * STAGES_PER_PART
+        for stage in node.stages:
+            calls.append(Call(number, stage.kind, stage.name, next(left), stage.numpy))
+            number += stage.kind != Stage.CACHE
+        yield calls

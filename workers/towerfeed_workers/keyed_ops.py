@@ -120,7 +120,7 @@ def unkeyed_ops(definition: Any, rewritten: bool) -> list[str]:
         for node in nodes:
             # A py_func without the extra input is in a function that was traced before it came here.
             unseeded = keyed and node.op in _PY_FUNCS and not any(DRAW in name for name in node.input)
-            if unseeded or (is_stateful(node.op) and not (keyed and _has_twin(node.op))):
+            if unseeded or (is_stateful(node.op) and not (keyed and _has_twin(node.op)) and DRAW not in node.name):
                 yield node.op
             for callee in _functions(node):  # the rewrite follows calls, and not the functions of an inner Dataset
                 if callee.name in functions:

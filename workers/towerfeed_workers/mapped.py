@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from towerfeed_protos.limits import GIB
 from towerfeed_workers.store import ShardFile
 
-_RECORDS_MIN = 32
+RECORDS_MIN = 32
 _RECORD_BYTES_MAX = 2048  # on average
 # For each job. A mapping holds a descriptor, and page tables of a 500th of its size.
 _SHARDS_MAX = 128
@@ -27,16 +27,19 @@ class MappedShards:
 
     def read(self, file: ShardFile, entries: NDArray[np.void]) -> list[bytes] | None:
         """None where pread is the better way."""
-        if len(entries) < _RECORDS_MIN or entries["length"].mean() > _RECORD_BYTES_MAX:
+        if len(entries) < RECORDS_MIN or entries["length"].mean() > _RECORD_BYTES_MAX:
             return None
-        version, mapped = self._maps.get(file.path) or self._map(file)
-        if mapped is None or version != file.version:
+        if (mapped := self.of(file)) is None:
             return None
         starts = entries["offset"]
         stops = starts + entries["length"]
         # Any wait for the disk happens here, where NumPy has let go of the GIL, and not under the slices.
         np.frombuffer(mapped, np.uint8).take(np.concatenate([starts, stops]), mode="clip")
         return list(map(mapped.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+
+    def of(self, file: ShardFile) -> mmap.mmap | None:
+        version, mapped = self._maps.get(file.path) or self._map(file)
+        return mapped if version == file.version else None
 
     def _map(self, file: ShardFile) -> tuple[tuple[int, ...], mmap.mmap | None]:
         size_bytes = file.version[0]

@@ -1,10 +1,12 @@
 """Runs the stages that are plain Python."""
 
+import pickle
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from towerfeed_protos.errors import PipelineError
@@ -25,8 +27,13 @@ def arguments(element: Any) -> tuple[Any, ...]:
 class PythonElements:
     """Maps, filters and unbatches, an element at a time. Between these stages an element may be any object."""
 
-    def __init__(self, calls: Sequence[Call], seconds: defaultdict[str, float]) -> None:
+    def __init__(self, calls: Sequence[Call], seconds: defaultdict[str, float], own: slice = slice(None)) -> None:
+        """A cache() parts the calls between two of these. Each runs its `own`, and elements pass as pickles."""
         self._calls, self._labels, self._seconds = calls, [call.label for call in calls], seconds
+        self._first, self._stop, _ = own.indices(len(calls))
+        self._takes_pickles, self._gives_pickles = own.start is not None, own.stop is not None
+        # The generators are seeded as if the calls were not parted, since those before a cache() draw nothing.
+        self._first_seeded = max((n + 1 for n in range(self._first) if calls[n].kind == Stage.UNBATCH), default=0)
 
     def prepare(self, layout: Layout) -> None:
         return None
@@ -36,7 +43,9 @@ class PythonElements:
         structure = rows.layout.structure
         groups: list[_Group] = []
         for origin, key, *leaves in zip(rows.origins.tolist(), rows.keys.tolist(), *columns, strict=True):
-            for element, example in self._run(0, structure.pack(leaves), key, draws):
+            given = pickle.loads(leaves[0]) if self._takes_pickles else structure.pack(leaves)
+            for element, example in self._run(self._first, self._first_seeded, given, key, draws):
+                element = self._pickled(element) if self._gives_pickles else element
                 output, values = flatten(element)
                 if not values:
                     raise RecordFailed(f"{self._calls[-1]} returned no array, only {element!r}. Does it lack a return?")
@@ -47,15 +56,24 @@ class PythonElements:
                 groups[-1].append(arrays, origin, example)
         return [group.rows() for group in groups]
 
-    def _run(self, first: int, element: Any, key: int, draws: Draws) -> Iterator[tuple[Any, int]]:
-        if first < len(self._calls):
+    def _pickled(self, element: Any) -> bytes:
+        try:
+            return bytes(cloudpickle.dumps(element, 5))
+        except Exception as error:
+            raise PipelineError(
+                f"cache() cannot store what {self._calls[self._stop - 1]} returned: {error}. Return arrays instead."
+            ) from None
+
+    def _run(self, first: int, seeded: int, element: Any, key: int, draws: Draws) -> Iterator[tuple[Any, int]]:
+        if first < self._stop:
             # Once for stages that follow each other, since it costs more than many a function.
-            generators.seed(*draws.seed(GLOBAL_GENERATORS - self._calls[first].number, key))
-        for index, call in enumerate(self._calls[first:], first):
+            generators.seed(*draws.seed(GLOBAL_GENERATORS - self._calls[seeded].number, key))
+        for index, call in enumerate(self._calls[first : self._stop], first):
             if call.kind == Stage.UNBATCH:
                 for place, part in enumerate(_split(element)):
-                    yield from self._run(index + 1, part, example_key(key, place), draws)
+                    yield from self._run(index + 1, index + 1, part, example_key(key, place), draws)
                 return
+            before = call.on_draw and generators.state()
             began = time.perf_counter()
             try:
                 if call.kind == Stage.RANDOM_MAP:
@@ -70,6 +88,8 @@ class PythonElements:
                 raise blame(call, error) from None
             finally:
                 self._seconds[self._labels[index]] += time.perf_counter() - began
+                if call.on_draw and generators.state() != before:
+                    call.on_draw(f"{call} draws from a global generator")
         yield element, key
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from towerfeed_protos.order import Draws
 from towerfeed_protos.ragged import Ragged
+from towerfeed_protos.structure import LEAF
 from towerfeed_protos.v1.pipeline_pb2 import Stage
 from towerfeed_workers import generators
 from towerfeed_workers.casting import Cast
+from towerfeed_workers.examples import Examples, are_numbers
 from towerfeed_workers.numpy_stages import PythonElements, PythonRows
 from towerfeed_workers.rows import WHOLE_MAP, Call, Layout, Rows, Segment, uniform
 from towerfeed_workers.unbatch import Unbatch
@@ -25,18 +27,36 @@ class Program:
         seconds: defaultdict[str, float],
     ) -> None:
         """`densify` follows a last stage that may give sparse or ragged tensors. `seconds` gets each one's time."""
-        self._segments = _segments(calls, densify, warn, seconds)
-        self._takes_ragged = [call.kind for call in calls] == [Stage.CAST] * len(calls)
+        self._examples = _examples(calls[0], warn) if calls and records == Layout(LEAF) else None
+        if self._examples:
+            self._before, self._after = _segments(calls[1:], densify, warn, seconds)
+            (self._before if calls[0].on_draw else self._after).insert(0, _Timed(self._examples, calls[:1], seconds))
+        else:
+            self._before, self._after = _segments(calls, densify, warn, seconds)
+        self._takes_ragged = all(call.kind == Stage.CAST for call in calls)
         self.output = records
-        for segment in self._segments:
+        for segment in self._before + self._after:
             self.output = self.output and segment.prepare(self.output)
 
+    @property
+    def wants_tables(self) -> bool:
+        return self._examples is not None and self._examples.wants_tables
+
     def __call__(self, records: Rows, draws: Draws) -> list[Rows]:
-        for column in records.columns if self._segments else ():
+        return self._run(self._before + self._after, [records], draws)
+
+    def before_cache(self, records: Rows, draws: Draws) -> list[Rows]:
+        return self._run(self._before, [records], draws)
+
+    def after_cache(self, groups: list[Rows], draws: Draws) -> list[Rows]:
+        return self._run(self._after, groups, draws)
+
+    def _run(self, segments: Sequence[Segment], groups: list[Rows], draws: Draws) -> list[Rows]:
+        for column in (column for group in groups for column in group.columns) if segments else ():
             # A Python stage then gets a copy, and a second try sees the same records.
             (column.values if isinstance(column, Ragged) else column).flags.writeable = False
-        groups = [records] if self._takes_ragged else uniform(records)
-        for segment in self._segments:
+        groups = groups if self._takes_ragged else [part for group in groups for part in uniform(group)]
+        for segment in segments:
             groups = [made for group in groups for made in segment(group, draws) if len(made)]
         return groups
 
@@ -68,7 +88,11 @@ class _Watched:
     def __call__(self, rows: Rows, draws: Draws) -> list[Rows]:
         before = generators.state()
         groups = self._segment(rows, draws)
-        if generators.state() != before:
+        if generators.state() == before:
+            return groups
+        if on_draw := self._calls[0].on_draw:
+            on_draw(f"{', '.join(map(str, self._calls))} draws from a global generator")
+        else:
             self._warn(
                 f"{', '.join(map(str, self._calls))} draws from Python's or NumPy's global generator for many rows at "
                 "once, so the stream cannot be reproduced. Draw in a map."
@@ -79,7 +103,7 @@ class _Watched:
 def densify_after(calls: Sequence[Call]) -> int:
     """How many stages there are up to the last that makes the element, if that may give sparse or ragged tensors."""
     end = len(calls)
-    while end and calls[end - 1].kind in (Stage.LENGTH, Stage.CAST):
+    while end and calls[end - 1].kind in (Stage.LENGTH, Stage.CAST, Stage.CACHE):
         end -= 1
     if not end or (last := calls[end - 1]).numpy or last.kind in (Stage.UNBATCH, Stage.MAP_ROWS):
         return 0
@@ -91,7 +115,8 @@ def _segments(
     densify: Callable[[Any], Any] | None,
     warn: Callable[[str], None],
     seconds: defaultdict[str, float],
-) -> list[Segment]:
+) -> tuple[list[Segment], list[Segment]]:
+    """Those before a cache(), and the others."""
     calls = list(calls)
     if densify and (end := densify_after(calls)):
         calls.insert(end, calls[end - 1]._replace(kind=WHOLE_MAP, function=densify))
@@ -102,6 +127,8 @@ def _segments(
             way = "python" if previous == "python" else "unbatch"
         elif call.kind == Stage.CAST:
             way = "cast"
+        elif call.kind == Stage.IMAGE:
+            way = "image"
         elif call.numpy:
             way = "python rows" if call.kind == Stage.MAP_ROWS else "python"
         else:
@@ -115,15 +142,39 @@ def _segments(
             runs.append((way, [call]))
     makers: dict[str, Callable[[list[Call]], Segment]] = {
         "cast": lambda calls: Cast(*calls[0].function),
+        "image": lambda calls: _images(calls[0]),
         "unbatch": lambda calls: Unbatch(),
         "python rows": lambda calls: _Watched(PythonRows(calls[0]), calls, warn),
         "tensorflow": lambda calls: _tensorflow_stages().TensorFlowElements(calls, warn),
         "tensorflow rows": lambda calls: _Watched(_tensorflow_stages().TensorFlowRows(calls, warn), calls, warn),
     }
-    return [
-        PythonElements(calls, seconds) if way == "python" else _Timed(makers[way](calls), calls, seconds)
-        for way, calls in runs
-    ]
+    before: list[Segment] = []
+    after: list[Segment] = []
+    last_cached = next((call for call in reversed(calls) if call.on_draw), None)
+    for way, run in runs:
+        cut = sum(call.on_draw is not None for call in run)
+        if way != "python":
+            for segments, own in ((before, run[:cut]), (after, run[cut:])):
+                segments += [_Timed(makers[way](own), own, seconds)] if own else []
+        elif cut and run[cut - 1] is last_cached:
+            before.append(PythonElements(run, seconds, slice(None, cut)))
+            after.append(PythonElements(run, seconds, slice(cut, None)))
+        else:
+            (before if cut else after).append(PythonElements(run, seconds))
+    return before, after
+
+
+def _examples(call: Call, warn: Callable[[str], None]) -> Examples | None:
+    if call.kind != Stage.PARSE_EXAMPLE or not are_numbers(call.function):
+        return None
+    stages = _tensorflow_stages()
+    return Examples(call.function, stages.TensorFlowRows([stages.parser(call)[0]], warn))
+
+
+def _images(call: Call) -> Segment:
+    from towerfeed_workers.image_stages import Images  # OpenCV is 50 MB
+
+    return Images(call)
 
 
 def _tensorflow_stages() -> Any:

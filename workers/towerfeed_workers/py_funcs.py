@@ -18,7 +18,7 @@ _turn = threading.RLock()
 
 
 @contextlib.contextmanager
-def py_funcs_are_seeded(warn_of: Callable[[list[str]], None]) -> Iterator[None]:
+def py_funcs_are_seeded(warn_of: Callable[[list[str]], None], on_draw: Callable[[str], None] | None) -> Iterator[None]:
     """While this thread traces. `warn_of` hears, when they run, of stateful ops that they call eagerly."""
     seen: set[str] = set()
 
@@ -33,7 +33,7 @@ def py_funcs_are_seeded(warn_of: Callable[[list[str]], None]) -> Iterator[None]:
         if threading.get_ident() != tracer or tf.executing_eagerly() or options.get("is_grad_func"):
             return plain(func, inp, Tout, *args, **options)
         words = tf.random.uniform([2], maxval=2**63 - 1, dtype=tf.int64, name=DRAW)
-        return plain(_seeding(func, watch) if callable(func) else func, [*inp, words], Tout, *args, **options)
+        return plain(_seeding(func, watch, on_draw) if callable(func) else func, [*inp, words], Tout, *args, **options)
 
     script_ops._internal_py_func = seeded
     try:
@@ -42,14 +42,19 @@ def py_funcs_are_seeded(warn_of: Callable[[list[str]], None]) -> Iterator[None]:
         script_ops._internal_py_func = plain
 
 
-def _seeding(function: Callable[..., Any], watch: Callable[..., None]) -> Callable[..., Any]:
+def _seeding(
+    function: Callable[..., Any], watch: Callable[..., None], on_draw: Callable[[str], None] | None
+) -> Callable[..., Any]:
     def seeding(*inputs: Any) -> Any:
         with _turn, generators.on_this_thread():
             generators.seed(*np.asarray(inputs[-1]).tolist())
+            before = on_draw and generators.state()
             op_callbacks.add_op_callback(watch)
             try:
                 return function(*inputs[:-1])
             finally:
                 op_callbacks.remove_op_callback(watch)
+                if on_draw and generators.state() != before:
+                    on_draw("a py_func draws from a global generator")
 
     return seeding

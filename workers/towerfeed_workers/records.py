@@ -1,31 +1,35 @@
 """Reads a source's records by shard and number, and checks each."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from towerfeed_protos.errors import CorruptRecord, DataError, changed, printable
-from towerfeed_protos.limits import MIB, RECORD_BYTES_MAX, check_bytes
+from towerfeed_protos.limits import READ_BYTES_MAX, RECORD_BYTES_MAX, check_bytes
 from towerfeed_protos.order import Numbers
 from towerfeed_protos.structure import LEAF, Structure, flatten
+from towerfeed_protos.tensors import Array
 from towerfeed_protos.tree import is_url
 from towerfeed_protos.v1.pipeline_pb2 import Shard, Source
-from towerfeed_workers import listing
-from towerfeed_workers.formats.base import Format, Found, NotAsIndexed, Opened, Oversized, Part, name_place
+from towerfeed_workers import listing, tables
+from towerfeed_workers.formats.base import ByteRecords, Format, Found, NotAsIndexed, Opened, Oversized, Part, name_place
 from towerfeed_workers.index import Index
-from towerfeed_workers.mapped import MappedShards
+from towerfeed_workers.mapped import RECORDS_MIN, MappedShards
 from towerfeed_workers.retries import TRIES, with_backoff
 from towerfeed_workers.rows import Values, join
-from towerfeed_workers.store import ShardFile, Store
+from towerfeed_workers.store import ShardFile, Store, file_version
 
 _T = TypeVar("_T")
-_READ_BYTES_MAX = 256 * MIB
+_GAP_BYTES_MAX = 32 << 10  # between records that are read ahead as one range
+_ADVICE_BYTES = 128 << 10  # Linux reads no more for one call than a disk's read-ahead, which may be this small
 _DOWNLOADS_MAX = 16  # of whole files, at once
 
 
@@ -62,6 +66,14 @@ def reading(path: bytes, action: Callable[[], _T]) -> _T:
         ) from None
 
 
+def by_shard(shards: Numbers, numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
+    """One visit to each shard, front to back: its number, and where its records stand among those given."""
+    order = np.argsort(shards << 40 | numbers)
+    firsts = np.flatnonzero(np.diff(shards[order], prepend=-1)).tolist()
+    for first, stop in itertools.pairwise([*firsts, len(order)]):
+        yield int(shards[order[first]]), order[first:stop]
+
+
 class Records:
     def __init__(
         self,
@@ -77,15 +89,14 @@ class Records:
         self._indexes_max = indexes_max
         self._copied_twice: set[int] = set()
 
-    def read(self, shards: Numbers, numbers: Numbers) -> Found:
-        """Each part is in the order that was asked for."""
-        order = np.lexsort((numbers, shards))  # one visit to each shard, front to back
-        firsts = np.flatnonzero(np.diff(shards[order], prepend=-1)).tolist()
+    def read(self, shards: Numbers, numbers: Numbers, as_table: bool = False) -> Found:
+        """Each part is in the order that was asked for. It is a TABLE only if `as_table`, and not always then."""
+        if as_table and len(shards) >= RECORDS_MIN and (table := self._read_table(shards, numbers)):
+            return Found([Part(tables.TABLE, [*table], np.arange(len(shards)))], size_bytes=int(table[1].sum()))
         whole = Found()
         alike: dict[object, list[Part]] = {}
-        for first, stop in zip(firsts, [*firsts[1:], len(order)], strict=True):
-            places, shard = order[first:stop], int(shards[order[first]])
-            room_bytes = _READ_BYTES_MAX - whole.size_bytes if len(numbers) > 1 else math.inf
+        for shard, places in by_shard(shards, numbers):
+            room_bytes = READ_BYTES_MAX - whole.size_bytes if len(numbers) > 1 else math.inf
             found = reading(
                 self.shards[shard].path, functools.partial(self._read_shard, shard, numbers[places], room_bytes)
             )
@@ -101,10 +112,44 @@ class Records:
             whole.parts += [Part(parts[0].structure, columns, which[back])] * bool(len(which))
         return whole
 
+    def foresee(self, shards: Numbers, numbers: Numbers) -> None:
+        """Starts the reads in the kernel, all at once, for the shards whose index is at hand."""
+        for shard, places in by_shard(shards, numbers):
+            _, index = self._indexes.get(shard, (None, None))
+            if index is None or numbers[places[-1]] >= len(index.entries):
+                continue
+            entries = index.entries[numbers[places]]
+            starts, stops = entries["offset"], entries["offset"] + entries["length"]
+            apart = starts[1:] - stops[:-1] > _GAP_BYTES_MAX
+            ranges = zip(starts[np.append(True, apart)].tolist(), stops[np.append(apart, True)].tolist(), strict=True)
+            with ShardFile(self.shards[shard], self._format) as file, self._store.at_hand(file, index) as descriptor:
+                if descriptor is not None:
+                    for start, stop in ranges:
+                        _advise(descriptor, start, stop)
+
+    def identity(self, shard: int) -> object:
+        """Differs for any other records, or other way to read them."""
+        return self._format.key, _version(self.shards[shard]), self.shards[shard].digest
+
     def fetch(self, shard: int) -> None:
         """Only the download, since a user's format must not run beside a task."""
         with ShardFile(self.shards[shard], self._format) as file:
             self._store.download(file)
+
+    def _read_table(self, shards: Numbers, numbers: Numbers) -> list[Array] | None:
+        """None wherever anything is amiss, which the general way then names."""
+        if not self._mapped or not isinstance(self._format, ByteRecords):
+            return None
+        visits = []
+        with contextlib.suppress(OSError):
+            for shard, places in by_shard(shards, numbers):
+                with ShardFile(self.shards[shard], self._format) as file:
+                    index, own = self._index(shard, file), numbers[places]
+                    if index.compressed or own[-1] >= len(index.entries) or not (mapped := self._mapped.of(file)):
+                        return None
+                visits.append(tables.Visit(np.frombuffer(mapped, np.uint8), places, index.entries.take(own)))
+            return tables.read_table(visits)
+        return None
 
     def _read_shard(self, shard: int, numbers: Numbers, room_bytes: float) -> Found:
         with ShardFile(self.shards[shard], self._format) as file:
@@ -151,10 +196,10 @@ class WholeFiles:
         largest = max(shards, key=lambda shard: shard.size_bytes)
         check_bytes(printable(largest.path), largest.size_bytes, RECORD_BYTES_MAX, "Leave it out, or split it.")
 
-    def read(self, shards: Numbers, numbers: Numbers) -> Found:
+    def read(self, shards: Numbers, numbers: Numbers, as_table: bool = False) -> Found:
         files = [self.shards[shard] for shard in shards.tolist()]
         size_bytes = sum(file.size_bytes for file in files)
-        if len(files) > 1 and size_bytes > _READ_BYTES_MAX:
+        if len(files) > 1 and size_bytes > READ_BYTES_MAX:
             raise Oversized
         with ThreadPoolExecutor(_DOWNLOADS_MAX) as pool:
             contents = list((pool.map if is_url(files[0].path) else map)(self._content, files))
@@ -162,11 +207,31 @@ class WholeFiles:
         columns: list[Values] = [np.fromiter(column, object, len(files)) for column in lists]
         return Found([Part(self.structure, columns, np.arange(len(files)))], {}, size_bytes)
 
+    def foresee(self, shards: Numbers, numbers: Numbers) -> None:
+        for file in (self.shards[shard] for shard in shards.tolist()):
+            if not is_url(file.path):
+                with open(file.path, "rb", buffering=0) as opened:
+                    _advise(opened.fileno(), 0, file.size_bytes)
+
+    def identity(self, shard: int) -> object:
+        return self.structure, _version(self.shards[shard])
+
     def _content(self, file: Shard) -> bytes:
         content = reading(file.path, functools.partial(listing.content, file, self._advance))
         if len(content) != file.size_bytes:
             raise changed(file.path)
         return content
+
+
+def _advise(descriptor: int, start: int, stop: int) -> None:
+    for offset in range(start, stop, _ADVICE_BYTES):
+        os.posix_fadvise(descriptor, offset, min(_ADVICE_BYTES, stop - offset), os.POSIX_FADV_WILLNEED)
+
+
+def _version(shard: Shard) -> object:
+    if is_url(shard.path):
+        return shard.path, shard.size_bytes, shard.modified_ns
+    return shard.path, shard.size_bytes, file_version(reading(shard.path, functools.partial(os.stat, shard.path)))
 
 
 def _damage(path: bytes, index: Index) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -97,6 +97,7 @@ class Call(NamedTuple):
     name: str
     function: Any
     numpy: bool = False
+    on_draw: Callable[[str], None] | None = None  # set before a cache(), where it hears of anything random
 
     @property
     def label(self) -> str:

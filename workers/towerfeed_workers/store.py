@@ -20,6 +20,10 @@ from towerfeed_workers.index import ENTRY, Index
 _CACHE_FORMAT = 3
 
 
+def file_version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # `cp -p` keeps the first two, never the last
+
+
 class ShardFile:
     """A shard that is open, if it is a file. Its `key` names this version of it, read this way, in caches."""
 
@@ -31,8 +35,7 @@ class ShardFile:
     def current_version(self) -> tuple[int, ...]:
         if self.descriptor is None:
             return self.shard.size_bytes, self.shard.modified_ns
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # `cp -p` keeps the first two, never the last
+        return file_version(os.fstat(self.descriptor))
 
     @functools.cached_property
     def key(self) -> str:
@@ -48,18 +51,18 @@ class ShardFile:
 
 class Store:
     def __init__(self, cache: Cache, ask_peer: Callable[[str, str], bytes | None], advance: Callable[[], None]) -> None:
-        self._cache = cache
+        self.cache = cache
         self._ask_peer = ask_peer
         self.advance = advance  # tells the coordinator that a long task has not hung
 
     def index(self, file: ShardFile) -> Index:
         name, peer = f"{file.key}.index", file.shard.indexed_at
-        if index := Index.from_bytes(self._cache.read(name) or b""):
+        if index := Index.from_bytes(self.cache.read(name) or b""):
             return index
         self.advance()
         index = (peer and Index.from_bytes(self._ask_peer(peer, name) or b"")) or self._scan(file)
         with contextlib.suppress(CacheFull):  # an index is small enough to live in memory alone
-            os.close(self._cache.write(name, [index.to_bytes()], durable=False))
+            os.close(self.cache.write(name, [index.to_bytes()], durable=False))
         return index
 
     @contextlib.contextmanager
@@ -73,13 +76,26 @@ class Store:
         def blocks() -> Iterator[bytes]:
             with self.raw(file) as raw:
                 yield from self._checked(file, file.format.unpack(raw, file.path) or ())
-            self._cache.remove(f"{file.key}.raw")
+            self.cache.remove(f"{file.key}.raw")
 
         with self._entry(f"{file.key}.data", blocks()) as descriptor:
             yield descriptor
 
+    @contextlib.contextmanager
+    def at_hand(self, file: ShardFile, index: Index) -> Iterator[int | None]:
+        """As `plain`, but None if that would mean a download or an unpacking."""
+        if file.descriptor is not None and not index.compressed:
+            yield file.descriptor
+            return
+        copy = self.cache.open(f"{file.key}.{'data' if index.compressed else 'raw'}")
+        try:
+            yield copy
+        finally:
+            if copy is not None:
+                os.close(copy)
+
     def download(self, file: ShardFile) -> None:
-        if (copy := self._cache.open(f"{file.key}.data")) is not None:
+        if (copy := self.cache.open(f"{file.key}.data")) is not None:
             os.close(copy)
             return
         with self.raw(file):
@@ -87,7 +103,7 @@ class Store:
 
     def forget(self, file: ShardFile) -> None:
         for kind in ("index", "data", "raw"):
-            self._cache.remove(f"{file.key}.{kind}")
+            self.cache.remove(f"{file.key}.{kind}")
 
     def raw(self, file: ShardFile) -> contextlib.AbstractContextManager[int]:
         if file.descriptor is not None:
@@ -97,10 +113,10 @@ class Store:
     @contextlib.contextmanager
     def _entry(self, name: str, blocks: Iterable[bytes]) -> Iterator[int]:
         """`blocks` are asked for only if the cache lacks it."""
-        if (descriptor := self._cache.open(name)) is None:
-            with self._cache.turn(name, self.advance):
-                if (descriptor := self._cache.open(name)) is None:
-                    descriptor = self._cache.write(name, blocks, durable=True)
+        if (descriptor := self.cache.open(name)) is None:
+            with self.cache.turn(name, self.advance):
+                if (descriptor := self.cache.open(name)) is None:
+                    descriptor = self.cache.write(name, blocks, durable=True)
         try:
             yield descriptor
         finally:
@@ -111,8 +127,8 @@ class Store:
             with self.raw(file) as raw:
                 if (unpacked := file.format.unpack(raw, file.path)) is None:
                     return file.format.scan(raw, file.path, self.advance)
-                copy = self._cache.write(f"{file.key}.data", self._checked(file, unpacked), durable=True)
-            self._cache.remove(f"{file.key}.raw")
+                copy = self.cache.write(f"{file.key}.data", self._checked(file, unpacked), durable=True)
+            self.cache.remove(f"{file.key}.raw")
             try:
                 index = self._scan_copy(file, copy, unpacked)
             finally:

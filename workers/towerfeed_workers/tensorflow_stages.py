@@ -56,7 +56,9 @@ class _TensorFlowSegment:
         raise NotImplementedError
 
     def _warn_of(self, ops: Sequence[str]) -> None:
-        if ops:
+        if ops and (on_draw := self._calls[0].on_draw):
+            on_draw(f"{', '.join(map(str, self._calls))} uses {', '.join(ops)}")
+        elif ops:
             self._warn(
                 f"{', '.join(map(str, self._calls))} uses {', '.join(ops)}, which the feed's seed does not decide, "
                 "so the stream cannot be reproduced. Draw with tf.random.stateless_* in a random_map."
@@ -66,6 +68,9 @@ class _TensorFlowSegment:
         try:
             with _eagerly_on_cpu():
                 outputs = traced.run(*(tf.constant(a, tf.string if a.dtype == object else None) for a in inputs))
+        except UnicodeDecodeError as error:  # TensorFlow's own message quotes a record that is not text
+            quoting = tf.errors.InvalidArgumentError(None, None, error.object.decode(errors="backslashreplace"))
+            raise RecordFailed(self._explain(traced, quoting)) from None
         except tf.errors.OpError as error:
             # An InvalidArgumentError may quote the record, which could hold any text.
             about_record = isinstance(error, tf.errors.InvalidArgumentError)
@@ -143,11 +148,11 @@ class TensorFlowElements(_TensorFlowSegment):
                 keep if self._calls[0].kind == Stage.FILTER else tf.nest.flatten(leaves, expand_composites=True) + keep
             )
 
-        with py_funcs_are_seeded(self._warn_of):
+        with py_funcs_are_seeded(self._warn_of, self._calls[0].on_draw):
             each = _concrete(one, inputs)
         definition = each.graph.as_graph_def()
         keyed = KeyedFunction(each, definition)
-        self._warn_of(unkeyed_ops(definition, rewritten=True))
+        self._warn_of(unkeyed_ops(definition, rewritten=not self._calls[0].on_draw))
         inputs = [tf.TensorSpec([2], tf.int64)] * keyed.needs_seed + inputs
 
         def many(*columns: Any) -> Any:

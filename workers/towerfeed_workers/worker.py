@@ -14,7 +14,7 @@ import grpc
 from towerfeed_protos import PROTOCOL_VERSION
 from towerfeed_protos.channels import Credentials, is_wildcard, join_address, server_tls_context
 from towerfeed_protos.errors import Error, ServiceError, from_rpc_error, printable, to_failure
-from towerfeed_protos.v1.coordinator_pb2 import Hello, Task, TaskResult, WorkerMessage, WorkerUpdate
+from towerfeed_protos.v1.coordinator_pb2 import ChunkTask, Hello, Task, TaskResult, WorkerMessage, WorkerUpdate
 from towerfeed_protos.v1.coordinator_pb2_grpc import CoordinatorStub
 from towerfeed_protos.v1.pipeline_pb2 import Source
 from towerfeed_workers.addresses import listen
@@ -117,6 +117,8 @@ class Worker:
         for task in update.tasks:
             if task.HasField("chunk"):
                 self._waiting.add(task.chunk.chunk)
+                if (loaded := self._jobs.get(task.job)) and loaded.waits_for_reads:
+                    self._background.add(task.job, functools.partial(self._foresee, loaded, task.chunk))
             if task.background:
                 self._background.add(task.job, functools.partial(self._answer, task), owed=True)
             else:
@@ -168,6 +170,10 @@ class Worker:
             result.chunk.CopyFrom(report)
             if held:
                 self._queue.put(task.chunk.chunk, task.job, held)
+
+    def _foresee(self, job: Job, task: ChunkTask) -> None:
+        if task.chunk in self._waiting:  # and has not begun
+            job.foresee(task)
 
     def _advance(self) -> None:
         now = time.monotonic()

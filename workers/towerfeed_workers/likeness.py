@@ -1,0 +1,117 @@
+"""Describes a stage's function so that any process gives the same words for the same one, as a pickle would not.
+
+Words that differ without need cost a `cache()` only a miss, so whatever is unknown is taken apart as pickle would.
+"""
+
+import copyreg
+import hashlib
+import site
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+_DEPTH_MAX = 64
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+
+
+def likeness(function: object) -> str:
+    """Changes with the user's code that it reaches, and with the values that this names."""
+    return hashlib.sha256(ascii(_words(function, ())).encode()).hexdigest()
+
+
+def _words(value: Any, path: tuple[int, ...]) -> object:
+    """`path` has the ids of what holds the value, since a function may name itself."""
+    if type(value) in (str, bytes, int, float, complex, bool, type(None)):
+        return value
+    if id(value) in path or len(path) > _DEPTH_MAX:
+        return ...
+    try:
+        parts = list(_parts(value))
+    except Exception:  # a lock or a handle, which says nothing of the output
+        parts = []
+    words = [_words(part, (*path, id(value))) for part in parts]
+    return type(value).__name__, sorted(words, key=ascii) if isinstance(value, set | frozenset) else words
+
+
+def _parts(value: Any) -> Iterator[object]:
+    if isinstance(value, np.ndarray):
+        yield from (str(value.dtype), value.shape)
+        yield from value.flat if value.dtype.hasobject else [hashlib.sha256(value.tobytes()).digest()]
+    elif isinstance(value, tuple | list | set | frozenset):
+        yield getattr(value, "_fields", None)
+        yield from value
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, types.FunctionType):
+        yield from _function_parts(value)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, types.ModuleType):
+        yield value.__name__
+    elif isinstance(value, type):
+        yield value.__qualname__
+        if any(map(_is_users, vars(value).values())):
+            yield value.__bases__
+            yield {name: one for name, one in vars(value).items() if _is_users(one) or not name.startswith("_")}
+    else:
+        yield from _object_parts(value)
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
+    if _is_users(function):
+        yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+        names = list(_names(function.__code__))
+        named = [*map(_contents, function.__closure__ or ()), *map(function.__globals__.get, names)]
+        yield from named
+        for module in (one for one in named if isinstance(one, types.ModuleType)):
+            if not getattr(module, "__file__", "<frozen").startswith(_INSTALLED):
+                yield [vars(module).get(name) for name in names]
+        return
+    yield from (function.__module__, function.__qualname__)
+    if hasattr(function, "__wrapped__"):
+        yield function.__wrapped__
+    else:
+        yield from map(_contents, function.__closure__ or ())
+
+
+def _object_parts(value: Any) -> Iterator[object]:
+    yield type(value)
+    if hasattr(value, "__wrapped__"):  # a tf.function, an lru_cache, a staticmethod
+        yield value.__wrapped__
+    elif isinstance(value, property):
+        yield value.fget
+    elif hasattr(value, "get_config") and hasattr(value, "weights"):  # Keras numbers its names in each process
+        yield from ({**value.get_config(), "name": None}, value.weights)
+    elif type(value).__name__.endswith("HashTable"):
+        keys, values = (tensor.numpy() for tensor in value.export())
+        yield from (np.sort(keys), values[np.argsort(keys)], value.default_value)
+    elif hasattr(value, "numpy") and hasattr(value, "shape"):
+        yield np.asarray(value.numpy())
+    else:
+        reduced = reduce(value) if (reduce := copyreg.dispatch_table.get(type(value))) else value.__reduce_ex__(4)
+        yield from [reduced] if isinstance(reduced, str) else (*reduced[:3], *(list(i or ()) for i in reduced[3:5]))
+
+
+def _is_users(value: object) -> bool:
+    code = getattr(getattr(value, "__wrapped__", value), "__code__", None)
+    code = value.__code__ if isinstance(value, types.FunctionType) else code
+    return isinstance(code, types.CodeType) and not code.co_filename.startswith(_INSTALLED)
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
