@@ -1,101 +1,103 @@
-"""Runs the trials, interleaved, and prints their medians, spread and ratios."""
+"""Runs the trials and the probes, interleaved, and reports on them."""
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks import chart, report
 from benchmarks.contenders import CONTENDERS, CORES
+from benchmarks.report import Results, Runs
 from benchmarks.workloads import WORKLOADS, write_shards
 
-Result = dict[str, float]
-_TRIAL_TIMEOUT_S = 600
-_progress = Console(stderr=True, highlight=False, markup=False)
+_TIMEOUT_S = 600  # beyond a run's own seconds
+_PROBES = ("waiting", "scaling", "coordinator", "indexing", "startup")
+_Command = Sequence[object]  # a module of this package, and its arguments
 
 
-def _trial(contender: str, setting: str, workload: str, folder: Path, seconds: float) -> Result:
-    command = [sys.executable, "-m", "benchmarks.trial", contender, setting, workload, str(folder), str(seconds)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds + _TRIAL_TIMEOUT_S)
-    if done.returncode:
-        raise SystemExit(f"{contender} ({setting}) failed on {workload}:\n{done.stderr[-4000:]}")
-    result: Result = json.loads(done.stdout.splitlines()[-1])
-    _progress.print(f"{workload}: {contender} ({setting}): {result['rate']:,.0f} examples/s")
+def _run(name: str, command: _Command, seconds: float) -> dict[str, float]:
+    line = [sys.executable, "-m", f"benchmarks.{command[0]}", *map(str, command[1:])]
+    done = subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=seconds + _TIMEOUT_S)
+    results = [line for line in done.stdout.splitlines() if line.startswith('{"')]
+    if done.returncode or not results:
+        raise SystemExit(f"{name} failed:\n{done.stderr[-4000:]}")
+    result: dict[str, float] = json.loads(results[-1])
+    print(f"{name}: " + ", ".join(f"{key} {value:,.4g}" for key, value in result.items()), file=sys.stderr, flush=True)
     return result
 
 
-def _best_setting(contender: str, workload: str, folder: Path, seconds: float) -> str:
-    settings = list(CONTENDERS[contender])
-    if len(settings) == 1:
-        return settings[0]
-    return max(settings, key=lambda setting: _trial(contender, setting, workload, folder, seconds)["rate"])
+def _interleaved(part: str, commands: Mapping[str, _Command], rounds: int, seconds: float) -> dict[str, Runs]:
+    results: dict[str, Runs] = {name: [] for name in commands}
+    names = list(commands)
+    for turn in range(rounds):
+        first = turn * len(names) // rounds  # nobody always goes first
+        for name in names[first:] + names[:first]:
+            results[name].append(_run(f"{part}, {name}", commands[name], seconds))
+    return results
 
 
-def _table(workload: str, settings: dict[str, str], results: dict[str, list[Result]]) -> Table:
-    columns = (
-        "examples/s",
-        "spread",
-        "towerfeed is",
-        "CPU µs/example",
-        "towerfeed's is",
-        "trainer's CPU µs",
-        "towerfeed's is",
-    )
-    table = Table(workload, *columns, box=box.MARKDOWN)
-    medians = {
-        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]} for name, runs in results.items()
-    }
-    for name, median in medians.items():
-        rates = [run["rate"] for run in results[name]]
-        ratios = {
-            key: f"{medians['towerfeed'][key] / median[key]:.2f}x" if name != "towerfeed" else "" for key in median
-        }
-        table.add_row(
-            f"{name} ({settings[name]})",
-            f"{median['rate']:,.0f}",
-            f"{min(rates):,.0f} to {max(rates):,.0f}",
-            ratios["rate"],
-            f"{median['cpu_us']:,.1f}",
-            ratios["cpu_us"],
-            f"{median['trainer_cpu_us']:,.2f}",
-            ratios["trainer_cpu_us"],
-        )
-    return table
+def _trials(workload: str, folder: Path, seconds: float) -> dict[str, _Command]:
+    """Each contender, by its name and best setting."""
+    commands: dict[str, _Command] = {}
+    for name, contender in CONTENDERS[workload].items():
+        best, *others = tried = {setting: ("trial", workload, name, setting, folder) for setting in contender.settings}
+        if others:
+            short = {s: _run(f"{workload}, trying {name} ({s})", (*tried[s], seconds / 2), seconds) for s in tried}
+            best = max(short, key=lambda setting: short[setting]["rate"])
+        commands[f"{name} ({best})"] = (*tried[best], seconds)
+    return commands
 
 
 def main(
-    workloads: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(WORKLOADS)}.", show_default="all")
+    parts: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join([*WORKLOADS, *_PROBES])}.", show_default="all")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0.1, help="The length of each.")] = 8,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")] = 3,
+    seconds: Annotated[float, typer.Option(min=0.1, help="The length of each.")] = 5,
     jpegs: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help="Your own, for images.")] = None,
+    svg: Annotated[Path | None, typer.Option(dir_okay=False, help="Where to draw the workloads' chart.")] = None,
 ) -> None:
-    """Run towerfeed and its peers in turn, on the same files and cores."""
-    if unknown := set(workloads or ()) - set(WORKLOADS):
-        raise typer.BadParameter(f"there is no workload {', '.join(unknown)}")
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true")
-    for workload in workloads or WORKLOADS:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, workload)
-            write_shards(WORKLOADS[workload], folder, jpegs)
-            record_bytes = sum(path.stat().st_size for path in folder.iterdir()) / WORKLOADS[workload].records
-            settings = {name: _best_setting(name, workload, folder, seconds / 2) for name in CONTENDERS}
-            results: dict[str, list[Result]] = {name: [] for name in CONTENDERS}
-            names = list(CONTENDERS)
-            for turn in range(rounds):
-                for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always goes first
-                    results[name].append(_trial(name, settings[name], workload, folder, seconds))
-        print(f"\n{workload}: records of {record_bytes:,.0f} bytes, {CORES} cores, {rounds} runs of {seconds:g} s")
-        Console(width=200).print(_table(workload, settings, results))
+    """Run towerfeed and its peers in turn, on the same records and cores. The peers need 14 GB of memory on video."""
+    if unknown := set(parts or ()) - {*WORKLOADS, *_PROBES}:
+        raise typer.BadParameter(f"there is no part {', '.join(unknown)}")
+    os.environ.update(
+        TF_CPP_MIN_LOG_LEVEL="3", CUDA_VISIBLE_DEVICES="-1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true"
+    )
+    results: Results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def data(workload: str) -> Path:
+            if not (folder := Path(scratch, workload)).exists():
+                write_shards(WORKLOADS[workload], folder, jpegs, {c.container for c in CONTENDERS[workload].values()})
+                os.sync()  # or the disk would be written during the first trials
+            return folder
+
+        for part in parts or [*WORKLOADS, *_PROBES]:
+            commands: dict[str, _Command]
+            if part in WORKLOADS:
+                commands = _trials(part, data(part), seconds)
+            elif part == "waiting":
+                commands = {"steps of 20 ms": ("probes.waiting", data("images"))}
+            elif part == "scaling":
+                commands = {f"{n} workers": ("probes.scaling", data("wire"), n, 2 * seconds) for n in (1, 16)}
+            elif part == "coordinator":
+                sizes = ((100, 32), (1000, 256))
+                commands = {f"{n} workers, {r} ranks": ("probes.coordinator", n, r, 2 * seconds) for n, r in sizes}
+            elif part == "indexing":
+                commands = {"tokens": ("probes.indexing", data("tokens"))}
+            else:
+                commands = {"towerfeed": ("probes.startup", data("images")), "Ray and TensorFlow": ("probes.startup",)}
+            results[part] = _interleaved(part, commands, rounds, seconds)
+            print(f"\n{report.table(part, results[part])}", flush=True)
+    print(f"\n{report.targets(results)}\n\nMedians of {rounds} runs of {seconds:g} s, on {CORES} cores.")
+    if svg:
+        chart.draw(results, svg)
 
 
 if __name__ == "__main__":

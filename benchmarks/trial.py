@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pkgutil
 import sys
 import time
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ import psutil
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
+from towerfeed_deploy.janitor import kill_families
 
-_WARM_UP_S = 4  # from the first batch: autotuning, chunk sizing and the page cache settle
+_WARM_UP_S = 3  # from the first batch: autotuning, chunk sizing and the page cache settle
 _WARM_UP_STEPS = 20
 
 
@@ -24,11 +26,20 @@ def _cpu_s() -> tuple[float, float]:
     total = own
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            total += sum(child.cpu_times()[:2])
+            total += sum(child.cpu_times()[:4])
     return own, total
 
 
-def _take(batches: Iterator[Any], seconds: float, least: int = 1) -> tuple[int, float]:
+def _memory_bytes() -> int:
+    """A page that several of the processes share counts once."""
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+def take(batches: Iterator[Any], seconds: float, least: int = 1) -> tuple[int, float]:
     began, steps = time.perf_counter(), 0
     while steps < least or time.perf_counter() - began < seconds:
         next(batches)
@@ -36,21 +47,27 @@ def _take(batches: Iterator[Any], seconds: float, least: int = 1) -> tuple[int, 
     return steps, time.perf_counter() - began
 
 
-def main(contender: str, setting: str, workload: str, folder: str, seconds: str) -> None:
-    with CONTENDERS[contender][setting](workload, Path(folder)) as batches:
+def main(workload: str, name: str, setting: str, folder: str, seconds: str) -> None:
+    contender = CONTENDERS[workload][name]
+    start = pkgutil.resolve_name(f"benchmarks.contenders.{contender.function}")
+    for path in Path(folder, contender.container).iterdir():
+        path.read_bytes()  # a virtual machine may have let them go from the page cache
+    with start(workload, Path(folder), **contender.settings[setting]) as batches:
         next(batches)
-        _take(batches, _WARM_UP_S, _WARM_UP_STEPS)
+        take(batches, _WARM_UP_S, _WARM_UP_STEPS)
         own_before, total_before = _cpu_s()
-        steps, elapsed_s = _take(batches, float(seconds))
+        steps, elapsed_s = take(batches, float(seconds))
         own, total = _cpu_s()
         examples = steps * WORKLOADS[workload].batch_size
         result = {
             "rate": examples / elapsed_s,
             "cpu_us": (total - total_before) / examples * 1e6,
             "trainer_cpu_us": (own - own_before) / examples * 1e6,
+            "memory_gb": _memory_bytes() / 1e9,
         }
         print(json.dumps(result), flush=True)
-    os._exit(0)  # tf.data service's client would wait for the workers that were just ended
+    kill_families(psutil.Process().children())
+    os._exit(0)  # several peers would wait for their threads, or for the workers that were just ended
 
 
 if __name__ == "__main__":

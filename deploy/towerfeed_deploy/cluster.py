@@ -33,40 +33,44 @@ def count_private_workers(options: Options) -> int:
 
 
 def start_private(options: Options, scratch: Path) -> int:
-    """Starts Ray on loopback alone. Gives the number of workers to start with."""
+    """Gives the number of workers to start with."""
     workers = count_private_workers(options)
     for name in [name for name in os.environ if name.startswith("RAY_") and name != QUIET_SIGNALS]:
         del os.environ[name]  # they are meant for the user's own cluster
+    os.environ.update(TMPDIR=str(scratch))  # workers are killed, so AutoGraph never gets to remove its files
+    os.environ.update(WORKER_ENVIRONMENT)
+    confine(options.cpus_per_worker)  # Ray's processes load NumPy before any actor could do this
+    init_on_loopback(scratch, workers * options.cpus_per_worker, _OBJECT_STORE_BYTES, **_logging(options))
+    janitor.start(scratch)
+    return options.first_workers if options.max_workers else workers
+
+
+def init_on_loopback(scratch: Path, cpus: int, object_store_bytes: int, **options: Any) -> None:
     os.environ.update(
-        TMPDIR=str(scratch),  # workers are killed, so AutoGraph never gets to remove its files
-        **WORKER_ENVIRONMENT,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system: do not look for this host's outside address
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=new_token(),
         RAY_DISABLE_DOCKER_CPU_WARNING="1",
     )
-    confine(options.cpus_per_worker)  # Ray's processes load NumPy before any actor could do this
-
     import ray
     from ray._private.node import Node
 
+    logs.adopt_rays()
     # Even with the dashboard and usage statistics off, Ray starts a process that asks three clouds' metadata servers
     # where it runs, and an autoscaler with nothing to scale. ray.init has no option against either.
     for step in ("start_api_server", "start_monitor"):
         setattr(Node, step, lambda *_, **__: None)
     ray.init(
         address="local",
-        num_cpus=workers * options.cpus_per_worker,
+        num_cpus=cpus,
         num_gpus=0,
         include_dashboard=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
+        object_store_memory=object_store_bytes,
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
-        **_logging(options),
+        **options,
     )
-    janitor.start(scratch)
-    return options.first_workers if options.max_workers else workers
 
 
 def join_existing(options: Options) -> int:
@@ -75,6 +79,7 @@ def join_existing(options: Options) -> int:
     import ray
     from ray._private.state import available_resources_per_node
 
+    logs.adopt_rays()
     try:
         ray.init(address=options.ray_address, runtime_env={"env_vars": WORKER_ENVIRONMENT}, **_logging(options))
     except Exception as error:
@@ -111,6 +116,5 @@ def _places(resources: dict[str, dict[str, float]], nodes: set[str], cpus_each: 
 
 
 def _logging(options: Options) -> dict[str, Any]:
-    logs.adopt_rays()
     # What the workers print would not be JSON. It stays in Ray's own log files.
     return {"configure_logging": False, "log_to_driver": not options.json_logs}

@@ -1,0 +1,56 @@
+"""Who runs on which workload. Every contender shuffles and runs without end; a short trial picks its best setting."""
+
+import os
+from typing import Any, NamedTuple
+
+CORES = len(os.sched_getaffinity(0))
+
+
+class Contender(NamedTuple):
+    function: str  # in this package; it yields an iterator of batches once, as a context manager
+    settings: dict[str, dict[str, Any]]
+    container: str = "tfrecord"
+
+
+def _towerfeed(**options: Any) -> Contender:
+    return Contender("ours:batches", {f"{CORES} workers": options})
+
+
+_MAPS = {"parallel map": {"parallel": True}, "serial map": {"parallel": False}}
+_SERVICES = {
+    "1 worker, parallel map": {"workers": 1, "parallel": True},
+    f"{CORES} workers, parallel map": {"workers": CORES, "parallel": True},
+    f"{CORES} workers, serial map": {"workers": CORES, "parallel": False},
+}
+_ON_ALL = {
+    "towerfeed": _towerfeed(),
+    "towerfeed over TCP": _towerfeed(shared_memory=False),
+    "tf.data": Contender("tf_data:in_process", _MAPS),
+    "tf.data service": Contender("tf_data:service", _SERVICES),
+}
+_QUEUES = {
+    "TF1 queues": Contender("tf1_queues:batches", {f"{n} threads": {"threads": n} for n in (CORES, 2 * CORES)}),
+}
+_PYTHON = {
+    "Grain": Contender(
+        "grain_loader:batches",
+        {f"{CORES} processes": {"processes": CORES}, f"{CORES} threads": {"processes": 0}},
+        "arrayrecord",
+    ),
+    "DataLoader": Contender("torch_loader:batches", {f"{CORES} workers": {}}),
+    "Ray Data": Contender("ray_data:batches", {"from Parquet": {}}, "parquet"),
+}
+
+CONTENDERS: dict[str, dict[str, Contender]] = {
+    "images": {
+        **_ON_ALL,
+        **_QUEUES,
+        **_PYTHON,
+        "towerfeed.image": _towerfeed(stages="built-in"),
+        "towerfeed.image, cached": _towerfeed(stages="cached"),
+        "tf.data, cached": Contender("tf_data:cached", {"parallel map": {}}),
+    },
+    "tokens": {**_ON_ALL, **_QUEUES, **_PYTHON},
+    "wire": {**_ON_ALL, **_PYTHON},
+    "video": {**_ON_ALL, **_QUEUES},
+}

@@ -1,0 +1,52 @@
+"""The coordinator's CPU time under a large job: the real server, and in another process the stand-ins that drive it."""
+
+import asyncio
+import json
+import resource
+import sys
+import time
+
+from towerfeed_protos.channels import Credentials
+from towerfeed_protos.v1.coordinator_pb2 import Status
+from towerfeed_service.server import Server
+from towerfeed_service.settings import Settings
+
+_WARM_UP_STEPS = 100
+_WARM_UP_S_MAX = 120
+
+
+def _progress(status: Status) -> tuple[int, int]:
+    """Steps that every rank has received, and chunks that are done."""
+    steps = min((step for job in status.jobs for step in job.received.values()), default=0)
+    return steps, sum(worker.chunks_done for worker in status.workers)
+
+
+async def measure(workers: int, ranks: int, seconds: float) -> dict[str, float]:
+    server = Server(Settings(), Credentials("token"), None)
+    port = await server.start("127.0.0.1", 0)
+    serving = asyncio.create_task(server.run())
+    arguments = f"127.0.0.1:{port}", str(workers), str(ranks)
+    stand_ins = await asyncio.create_subprocess_exec(sys.executable, "-m", "benchmarks.probes.stand_ins", *arguments)
+    try:
+        async with asyncio.timeout(_WARM_UP_S_MAX):
+            while _progress(server.status())[0] < _WARM_UP_STEPS:
+                await asyncio.sleep(1)
+        (first_step, first_chunk), began, began_cpu = _progress(server.status()), time.monotonic(), time.process_time()
+        await asyncio.sleep(seconds)
+        cpu_s, passed_s = time.process_time() - began_cpu, time.monotonic() - began
+        steps, chunks = _progress(status := server.status())
+        assert len(status.workers) == workers and not status.jobs[0].leases_lost
+    finally:
+        serving.cancel()
+        stand_ins.kill()
+        await stand_ins.wait()
+    return {
+        "cores": cpu_s / passed_s,
+        "steps_per_s": (steps - first_step) / passed_s,
+        "chunks_per_s": (chunks - first_chunk) / passed_s,
+    }
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print(json.dumps(asyncio.run(measure(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))))

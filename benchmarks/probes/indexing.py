@@ -1,0 +1,29 @@
+"""Records indexed for each second of CPU time, as a worker does it: with the digest, and into an empty cache."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.workloads import paths
+from towerfeed_protos.limits import GIB
+from towerfeed_protos.v1.pipeline_pb2 import Shard
+from towerfeed_workers.cache import Cache
+from towerfeed_workers.formats.tfrecord import TFRecords
+from towerfeed_workers.records import index_shard
+from towerfeed_workers.store import Store
+
+
+def measure(folder: Path) -> dict[str, float]:
+    files = paths(folder, "tfrecord")
+    shards = [Shard(path=os.fsencode(path), size_bytes=len(Path(path).read_bytes())) for path in files]
+    with tempfile.TemporaryDirectory() as cache:
+        store, began = Store(Cache(Path(cache), GIB), lambda *_: None, lambda: None), time.process_time()
+        records = sum(index_shard(shard, TFRecords(), False, store).records for shard in shards)
+        return {"rate": records / (time.process_time() - began)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(Path(sys.argv[1]))))

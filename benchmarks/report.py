@@ -1,0 +1,98 @@
+"""Makes Markdown tables of the runs: their medians, and how those stand against the targets."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks.workloads import WORKLOADS
+
+Runs = list[dict[str, float]]
+Results = dict[str, dict[str, Runs]]  # by part, and by a contender's name with its setting in brackets
+
+_UNCACHED_PEERS = ("tf.data", "tf.data service", "TF1 queues", "Grain", "DataLoader", "Ray Data")
+
+
+def median(runs: Runs, key: str = "rate") -> float:
+    return statistics.median(run[key] for run in runs)
+
+
+def contender(name: str) -> str:
+    return name.partition(" (")[0]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table(part: str, results: dict[str, Runs]) -> str:
+    if part not in WORKLOADS:
+        keys = list(next(iter(results.values()))[0])
+        rows = [
+            [name, *(f"{number(median(runs, k))} ({_spread(runs, k)})" for k in keys)] for name, runs in results.items()
+        ]
+        return _markdown([part, *keys], rows)
+    costs = {"cpu_us": "CPU µs an example", "trainer_cpu_us": "the trainer's", "memory_gb": "memory, GB"}
+    rows = [
+        [name, number(median(runs)), _spread(runs, "rate"), *(number(median(runs, key)) for key in costs)]
+        for name, runs in sorted(results.items(), key=lambda item: -median(item[1]))
+    ]
+    return _markdown([f"`{part}`", "examples/s", "lowest to highest", *costs.values()], rows)
+
+
+def targets(results: Results) -> str:
+    def of(part: str, name: str, key: str = "rate") -> float:
+        return median({contender(full): runs for full, runs in results[part].items()}[name], key)
+
+    def over(part: str, ours: str, peers: Sequence[str], key: str = "rate") -> Callable[[], float]:
+        return lambda: of(part, ours, key) / max(of(part, peer, key) for peer in peers)
+
+    tcp, service, large = "towerfeed over TCP", ["tf.data service"], "1000 workers, 256 ranks"
+    at_least, at_most = 1, -1
+    measures: list[tuple[str, Callable[[], float], int, float]] = [
+        ("`wire` over TCP, against tf.data service", over("wire", tcp, service), at_least, 2.5),
+        ("its trainer's CPU for each byte, likewise", over("wire", tcp, service, "trainer_cpu_us"), at_most, 0.35),
+        ("`wire` in shared memory, against TCP", over("wire", "towerfeed", [tcp]), at_least, 1.3),
+        ("`tokens`, against the faster tf.data", over("tokens", "towerfeed", ["tf.data", *service]), at_least, 3),
+        ("`images`, against tf.data service", over("images", "towerfeed", service), at_least, 1.05),
+        ("`images`, against in-process tf.data", over("images", "towerfeed", ["tf.data"]), at_least, 0.95),
+        (
+            "built-in stage, against the fastest peer",
+            over("images", "towerfeed.image", _UNCACHED_PEERS),
+            at_least,
+            1.15,
+        ),
+        ("cached, against the same", over("images", "towerfeed.image, cached", _UNCACHED_PEERS), at_least, 3),
+        ("`video`, against tf.data service", over("video", "towerfeed", service), at_least, 1.1),
+        ("`video`, against TF1 queues", over("video", "towerfeed", ["TF1 queues"]), at_least, 1.1),
+        ("its memory, against theirs", over("video", "towerfeed", ["TF1 queues"], "memory_gb"), at_most, 0.25),
+        ("waiting, % of the time", lambda: 100 * of("waiting", "steps of 20 ms", "waiting"), at_most, 1),
+        (
+            "16 workers, against 16 times one",
+            lambda: over("scaling", "16 workers", ["1 workers"])() / 16,
+            at_least,
+            0.9,
+        ),
+        ("the coordinator's cores, for 1,000 workers", lambda: of("coordinator", large, "cores"), at_most, 1),
+        ("indexing, millions a second a core", lambda: of("indexing", "tokens") / 1e6, at_least, 2),
+        (
+            "start, against Ray's and TensorFlow's",
+            over("startup", "towerfeed", ["Ray and TensorFlow"], "seconds"),
+            at_most,
+            1.3,
+        ),
+    ]
+    rows = []
+    for what, measure, sign, bound in measures:
+        with contextlib.suppress(KeyError):  # its part was not run
+            met = sign * (value := measure()) >= sign * bound
+            rows.append([what, f"{value:.2f}", f"{'≥' if sign > 0 else '≤'} {bound:g}", "yes" if met else "**no**"])
+    return _markdown(["what", "measured", "target", "met"], rows)
+
+
+def _spread(runs: Runs, key: str) -> str:
+    return " to ".join(number(bound(run[key] for run in runs)) for bound in (min, max))
+
+
+def _markdown(head: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
