@@ -18,7 +18,7 @@ from towerfeed_workers.tables import MARGIN, TABLE, first_of, records_of, window
 
 _FEATURES_MAX = 8  # in a record. Each is a pass over the table, so TensorFlow is faster with many.
 _FAILURES_MAX = 3  # in a row, after which the data is taken to be of another kind
-_BLOCK_BYTES = 96 << 10  # of records, so that what is made of them stays in the CPU's cache
+_BLOCK_BYTES = 256 << 10  # of records, so that what is made of them stays in the CPU's cache
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A  # the tags of a message's fields, where those have a length
 
 
