@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pkgutil
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -66,6 +67,7 @@ def main(workload: str, name: str, setting: str, folder: str, seconds: str) -> N
             "memory_gb": _memory_bytes() / 1e9,
         }
         print(json.dumps(result), flush=True)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch raises from its handler when a worker is killed
     kill_families(psutil.Process().children())
     os._exit(0)  # several peers would wait for their threads, or for the workers that were just ended
 

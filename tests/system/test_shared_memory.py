@@ -100,6 +100,7 @@ def test_a_forked_child_keeps_its_batch_while_the_parent_reads_on(service, numbe
         assert parent.stdout.readline() == "The child ended with 0\n"
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_that_wakes_with_old_requests_spoils_no_batch(numbers):
     with towerfeed.local(workers=2) as service, service.feed(wide(numbers(4001)), _chunk_records=24) as feed:
         first_shared(feed)

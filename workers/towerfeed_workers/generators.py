@@ -10,7 +10,7 @@ import pkgutil
 import random
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -31,11 +31,16 @@ def seed(first: int, second: int) -> None:
         torch.manual_seed(first)
 
 
-def state() -> object:
-    """Differs after any draw."""
-    _, words, *rest = np.random.get_state()
+def watch() -> Callable[[], bool]:
+    """Gives the test of whether anything has drawn since. PyTorch counts only if it is loaded already."""
     torch = _torchs()
-    return random.getstate(), np.asarray(words).tobytes(), rest, torch and torch.get_state().numpy().tobytes()
+
+    def state() -> object:
+        _, words, *rest = np.random.get_state()
+        return random.getstate(), np.asarray(words).tobytes(), rest, torch and torch.get_state().numpy().tobytes()
+
+    before = state()
+    return lambda: state() != before
 
 
 def _torchs() -> Any:

@@ -73,7 +73,7 @@ class PythonElements:
                 for place, part in enumerate(_split(element)):
                     yield from self._run(index + 1, index + 1, part, example_key(key, place), draws)
                 return
-            before = call.on_draw and generators.state()
+            has_drawn = generators.watch() if call.on_draw else bool
             began = time.perf_counter()
             try:
                 if call.kind == Stage.RANDOM_MAP:
@@ -88,7 +88,7 @@ class PythonElements:
                 raise blame(call, error) from None
             finally:
                 self._seconds[self._labels[index]] += time.perf_counter() - began
-                if call.on_draw and generators.state() != before:
+                if call.on_draw and has_drawn():
                     call.on_draw(f"{call} draws from a global generator")
         yield element, key
 

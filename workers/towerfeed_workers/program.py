@@ -86,9 +86,9 @@ class _Watched:
         return self._segment.prepare(layout)
 
     def __call__(self, rows: Rows, draws: Draws) -> list[Rows]:
-        before = generators.state()
+        has_drawn = generators.watch()
         groups = self._segment(rows, draws)
-        if generators.state() == before:
+        if not has_drawn():
             return groups
         if on_draw := self._calls[0].on_draw:
             on_draw(f"{', '.join(map(str, self._calls))} draws from a global generator")

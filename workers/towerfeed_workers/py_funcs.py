@@ -48,13 +48,13 @@ def _seeding(
     def seeding(*inputs: Any) -> Any:
         with _turn, generators.on_this_thread():
             generators.seed(*np.asarray(inputs[-1]).tolist())
-            before = on_draw and generators.state()
+            has_drawn = generators.watch() if on_draw else bool
             op_callbacks.add_op_callback(watch)
             try:
                 return function(*inputs[:-1])
             finally:
                 op_callbacks.remove_op_callback(watch)
-                if on_draw and generators.state() != before:
+                if on_draw and has_drawn():
                     on_draw("a py_func draws from a global generator")
 
     return seeding

@@ -133,7 +133,6 @@ class Track:
         keeping, outputs = strand.cache
         with outcome.reading(len(chosen.offsets)):
             kept = outputs.get(chosen.shards, chosen.numbers)
-        outcome.read_bytes += sum(map(len, filter(None, kept)))
         if len((rest := chosen.only(~kept.astype(bool))).offsets):
             for rows in self._apply(
                 strand, keeping.pack, self._given(strand, rest, draws, outcome), rest, draws, outcome
@@ -141,6 +140,7 @@ class Track:
                 places = chosen.offsets.searchsorted(rows.origins)
                 kept[places] = rows.columns[0]
                 outputs.put(chosen.shards[places], chosen.numbers[places], rows.columns[0])
+        outcome.read_bytes += sum(map(len, filter(None, kept)))  # fresh ones too, which the next epoch will read
         records = Rows(KEPT, [kept], chosen.offsets, self._keys(chosen))[kept.astype(bool)]
         return self._apply(strand, keeping.unpack, [records] if len(records) else [], chosen, draws, outcome)
 
