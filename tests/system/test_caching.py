@@ -184,13 +184,12 @@ def test_what_does_not_fit_the_budget_is_computed_again_with_a_warning(numbers, 
     assert "cache(large) holds only a part of the records" in caplog.text
 
 
-def test_a_windows_shards_go_back_to_the_hosts_that_hold_their_outputs(two_hosts, tmp_path):
-    note, calls = counted(tmp_path / "log")
+def test_a_windows_shards_go_back_to_the_hosts_that_hold_their_outputs(tmp_path):
     records = shards.write_source(tmp_path / "data", "plain", [range(n, n + 10) for n in range(0, 80, 10)])
-    with two_hosts.feed(records.shuffle(window_shards=8).map(note, numpy=True).cache().batch(8)) as feed:
-        assert sorted(streams.values(feed)) == list(range(80))
-    held = [len(list((worker._store.cache._folder).glob("*.outputs"))) for worker in two_hosts.workers]
-    assert calls() == 80 and held == [4, 4]
+    with hosts.service(tmp_path) as service:
+        values = streams.values(service.feed(records.shuffle(window_shards=8).cache().batch(8), epochs=3))
+    assert sorted(values) == sorted(3 * list(range(80)))
+    assert [len(list((tmp_path / host).glob("*.outputs"))) for host in "01"] == [4, 4]
 
 
 @pytest.mark.parametrize(

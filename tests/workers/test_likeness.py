@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import gc
 import pathlib
 import pickle
 import re
@@ -75,10 +76,10 @@ def test_functions_that_differ_are_told_apart(tf):
 
 
 def test_a_function_that_is_made_again_and_shipped_is_the_same(tf):
-    first, second = (pickle.loads(pack_code(functions(tf)).functions) for _ in range(2))
-    assert [
-        place for place, pair in enumerate(zip(first, second, strict=True)) if len(set(map(likeness, pair))) > 1
-    ] == []
+    shipped = pack_code(functions(tf)).functions
+    gc.collect()  # or cloudpickle would find the classes that it sent, as no worker can
+    pairs = zip(functions(tf), pickle.loads(shipped), strict=True)
+    assert [place for place, pair in enumerate(pairs) if len(set(map(likeness, pair))) > 1] == []
 
 
 def test_what_cannot_be_taken_apart_is_no_error():

@@ -54,10 +54,12 @@ def _parts(value: Any) -> Iterator[object]:
     elif isinstance(value, types.ModuleType):
         yield value.__name__
     elif isinstance(value, type):
-        yield value.__qualname__
+        yield value.__name__  # cloudpickle loses the qualified one
         if any(map(_is_users, vars(value).values())):
             yield value.__bases__
-            yield {name: one for name, one in vars(value).items() if _is_users(one) or not name.startswith("_")}
+            yield [(name, one) for name, one in sorted(vars(value).items()) if _is_users(one) or name[0] != "_"]
+        else:
+            yield value.__module__
     else:
         yield from _object_parts(value)
 
