@@ -1,5 +1,6 @@
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,3 +70,15 @@ def test_a_full_disk_leaves_no_entry(tmp_path):
 def test_only_entries_can_be_read(tmp_path):
     (tmp_path / "secret.index").write_bytes(b"x")
     assert Cache(tmp_path / "cache", 100).read("../secret.index") is None
+
+
+def test_threads_that_write_at_once_stay_within_the_budget(tmp_path):
+    cache = Cache(tmp_path, 64_000)
+
+    def write(number):
+        os.close(cache.write(f"{number:032x}.raw", [bytes(2000)], durable=False))
+
+    with ThreadPoolExecutor(4) as pool:
+        for first in range(0, 2000, 4):
+            list(pool.map(write, range(first, first + 4)))
+            assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 64_000

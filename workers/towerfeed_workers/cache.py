@@ -35,7 +35,8 @@ class Cache:
         self._folder = folder
         self._budget_bytes = budget_bytes
         self._room_bytes = 0
-        self._lock = threading.Lock()  # over that
+        # Over that, and over each write and rename, or another thread's sweep would miss those bytes.
+        self._lock = threading.Lock()
 
     def open(self, name: str) -> int | None:
         """A descriptor for an entry, which stays readable if the entry is evicted."""
@@ -67,7 +68,7 @@ class Cache:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             for block in blocks:
-                with self._as_full():
+                with self._as_full(), self._lock:
                     if not self._reserve(len(block)):
                         raise CacheFull(
                             "The shards being fetched or unpacked do not fit the cache's budget of "
@@ -81,7 +82,7 @@ class Cache:
                 if durable:
                     os.fsync(descriptor)
                 # A sweep may have taken the file for a leftover just before it was locked; the descriptor still reads.
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError), self._lock:
                     os.rename(partial, self._folder / name)
         except BaseException:
             os.close(descriptor)
@@ -93,7 +94,7 @@ class Cache:
     def growing(self, name: str, head_bytes: int, more_bytes: int, unused_since_ns: int) -> Iterator[tuple[int, int]]:
         """Two descriptors for an entry that starts with `head_bytes` of zeros: to write in those, and to append."""
         path = self._folder / name
-        with self._as_full(), contextlib.ExitStack() as stack:
+        with self._as_full(), self._lock, contextlib.ExitStack() as stack:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self._reserve(more_bytes + head_bytes * (not path.exists()), unused_since_ns):
                 raise CacheFull(f"The cache's budget of {self._budget_bytes:,} bytes is used up. Raise --cache-gb.")
@@ -128,13 +129,12 @@ class Cache:
             ) from None
 
     def _reserve(self, size_bytes: int, unused_since_ns: float = math.inf) -> bool:
-        with self._lock:
-            if size_bytes > self._room_bytes:
-                wanted = max(size_bytes, self._budget_bytes // _SWEEPS_PER_BUDGET)
-                self._room_bytes = min(wanted, self._sweep(wanted, unused_since_ns))
-            if fits := size_bytes <= self._room_bytes:
-                self._room_bytes -= size_bytes
-            return fits
+        if size_bytes > self._room_bytes:
+            wanted = max(size_bytes, self._budget_bytes // _SWEEPS_PER_BUDGET)
+            self._room_bytes = min(wanted, self._sweep(wanted, unused_since_ns))
+        if fits := size_bytes <= self._room_bytes:
+            self._room_bytes -= size_bytes
+        return fits
 
     def _sweep(self, wanted_bytes: int, unused_since_ns: float) -> int:
         """Removes leftovers, and evicts until `wanted_bytes` are free if it can. Gives the bytes that are free."""
