@@ -32,14 +32,14 @@ def warnings_of(service, pipeline, caplog):
     return logged.warnings(caplog)
 
 
-SAMPLER = unigram(alpha=0.3)  # a global, since a pickle of it has no alpha
+SAMPLER = unigram(alpha=0.3)
 
 
 def sample(text):
     return each(SAMPLER)(text)
 
 
-@pytest.mark.parametrize("function", [each(bpe(dropout=0.3)), sample])
+@pytest.mark.parametrize("function", [each(bpe(dropout=0.3)), sample, each(unigram(alpha=0.3))])
 def test_subword_sampling_is_warned_of(in_process, caplog, function):
     (warning,) = warnings_of(in_process, TEXTS.map(function, numpy=True), caplog)
     assert "subword dropout or sampling" in warning and "cannot be reproduced" in warning
@@ -47,7 +47,7 @@ def test_subword_sampling_is_warned_of(in_process, caplog, function):
 
 def test_so_it_is_in_map_rows(in_process, caplog):
     (warning,) = warnings_of(in_process, TEXTS.map_rows(together(bpe(dropout=0.3)), numpy=True), caplog)
-    assert "subword dropout or sampling" in warning
+    assert "subword dropout or sampling" in warning and "in a map" not in warning
 
 
 def test_so_it_is_in_a_py_func(tf, in_process, caplog):

@@ -22,6 +22,7 @@ import cloudpickle
 from towerfeed._shipping import global_objects, tf_objects
 from towerfeed._shipping.module_globals import flag_values, settings
 from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.functions import tokenisers
 from towerfeed_protos.functions.origins import OWN_PACKAGES, is_installed
 from towerfeed_protos.functions.snapshot import UNTOUCHED, Snapshots
 from towerfeed_protos.pipeline.tensorflow_v1 import behaves_as_v1
@@ -96,8 +97,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.scripts: dict[str, str] = {}  # AutoGraph and tracebacks need the text of functions pickled by value
 
     def reducer_override(self, value: Any) -> Any:
-        if (reduced := global_objects.reduce(value)) is not NotImplemented:
-            return reduced
+        for special in (global_objects, tokenisers):
+            if (reduced := special.reduce(value)) is not NotImplemented:
+                return reduced
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the name of its file
         if isinstance(value, types.ModuleType):

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 from towerfeed_protos.elements.ragged import Ragged
 from towerfeed_protos.errors import PipelineError
+from towerfeed_protos.functions import tokenisers
 from towerfeed_protos.ordering.permutations import EpochSeeds
 from towerfeed_workers.rows import Layout, Rows
 from towerfeed_workers.stages.op import BoundStage, Context, Op, Segment, names
 from towerfeed_workers.stages.runners.halves import HalvesTrial
 from towerfeed_workers.stages.runners.python import PythonRows, draws_of
-from towerfeed_workers.user_code import global_rng, tokenisers
+from towerfeed_workers.user_code import global_rng
 
 _GROUPS = "To mix rows, as MixUp does, use map_groups(fn, size), whose groups are the same in every run."
 _BY_ITSELF = f"Treat each row by itself. {_GROUPS}"
@@ -39,9 +40,10 @@ class _Checked(Segment):
 
     def __init__(self, build: Callable[[Context], Segment], stages: Sequence[BoundStage], context: Context) -> None:
         self._stages, self._context = stages, context
-        self._draws = draws_of(stages, dataclasses.replace(context, on_random=self._report_draw))
+        own = dataclasses.replace(context, warn=self._warn_of_unseeded)
+        self._draws = draws_of(stages, own, on_random=self._report_draw)
         self._trial: HalvesTrial | None = HalvesTrial()
-        self._segment = build(dataclasses.replace(context, warn=self._warn_of_stateful_ops))
+        self._segment = build(own)
 
     def prepare(self, layout: Layout) -> Layout | None:
         return self._segment.prepare(layout)
@@ -81,8 +83,8 @@ class _Checked(Segment):
                 f"{draw} for many rows at once, so the stream cannot be reproduced. Draw in a map. {_GROUPS}"
             )
 
-    def _warn_of_stateful_ops(self, text: str) -> None:
-        self._trial = None  # those ops alone would make the halves differ
+    def _warn_of_unseeded(self, text: str) -> None:
+        self._trial = None  # that alone would make the halves differ
         self._context.warn(text)
 
     def _warn_of_mixing(self, sign: str, remedy: str) -> None:

@@ -13,7 +13,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from towerfeed_workers.user_code import generators, global_rng, tokenisers, trainers_generators
+from towerfeed_protos.functions import tokenisers
+from towerfeed_workers.user_code import generators, global_rng, trainers_generators
 from towerfeed_workers.user_code.generator_search import Found, Link, Search
 
 _Result = TypeVar("_Result")

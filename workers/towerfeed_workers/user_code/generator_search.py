@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed_protos.functions import bytecode, origins
-from towerfeed_workers.user_code import generators, global_rng, tokenisers
+from towerfeed_protos.functions import bytecode, origins, tokenisers
+from towerfeed_workers.user_code import generators, global_rng
 
 _PLACES_MAX = 200_000
 _SAMPLE_ITEMS = 256  # of a larger container, whose other items are searched only if these lead to a generator

@@ -174,9 +174,17 @@ class _Group:
             self._columns[number][:rows] = column
 
 
-def draws_of(stages: Sequence[BoundStage], context: Context, running: Sequence[BoundStage] = ()) -> Draws:
-    """Returns the generators of fused stages. If only some of the stages are `running`, a draw is blamed on those."""
-    who, on_random = names(running or stages), context.on_random
+def draws_of(
+    stages: Sequence[BoundStage],
+    context: Context,
+    running: Sequence[BoundStage] = (),
+    on_random: Callable[[str], None] | None = None,
+) -> Draws:
+    """Returns the generators of fused stages. If only some of the stages are `running`, a draw is blamed on those.
+
+    `on_random` hears of each draw in place of the context.
+    """
+    who, on_random = names(running or stages), on_random or context.on_random
     on_draw = on_random and (lambda generator: on_random(f"{who} draws from {generator}"))
     functions = [(stage.number, one) for stage in stages for one in stage.op.user_objects(stage)]
     return Draws(functions, lambda source: context.report_unseeded(f"{who} uses {source}"), on_draw)
