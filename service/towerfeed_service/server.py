@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import hmac
 import itertools
 import secrets
@@ -35,6 +36,7 @@ _SERVICE_NAME = "towerfeed.v1.Coordinator"
 # Among many peers, events gather for a moment, so that one poll and one message to each serve several.
 _GATHER_FROM_STREAMS = 100
 _GATHER_S_PER_STREAM = 20e-6
+_OBJECTS_PER_STREAM = 30  # more than its messages, tasks and futures amount to at any time
 # A call needs several turns of the event loop. After a long poll it gets them all, and not one between two polls.
 _LONG_POLL_S, _BREATH_S = 0.008, 0.001
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -65,6 +67,7 @@ class Server:
         self._handlers: set[asyncio.Task[Any]] = set()
         self._broken: BaseException | None = None
         self._stopped = False
+        self._thresholds = self._usual_thresholds = gc.get_threshold()
 
     async def start(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> int:
         """Starts listening. Returns the port, which the system picks if `port` is 0."""
@@ -98,6 +101,7 @@ class Server:
                 timer.cancel()
                 if len(self._streams) >= _GATHER_FROM_STREAMS:
                     await asyncio.sleep(min(_GATHER_S_PER_STREAM * len(self._streams), TICK_S))
+                self._fit_collector()
                 self._wake.clear()
                 began = loop.time()
                 poll_in_s = self._flush()
@@ -199,6 +203,17 @@ class Server:
             # ranks take their jobs to the next coordinator.
             self._broken = error
         self._wake.set()
+
+    def _fit_collector(self) -> None:
+        """Has Python collect garbage less often among many peers, whose messages would cost a tenth more time.
+
+        Full collections stay about as frequent as usual, since only they free a job that has ended.
+        """
+        streams = len(self._streams)
+        wanted = (_OBJECTS_PER_STREAM * streams, 1, 1) if streams >= _GATHER_FROM_STREAMS else self._usual_thresholds
+        if wanted != self._thresholds:
+            gc.set_threshold(*wanted)
+            self._thresholds = wanted
 
     def _flush(self) -> float:
         commands = self._core.poll(time.monotonic())

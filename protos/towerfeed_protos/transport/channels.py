@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from towerfeed_protos.limits import MESSAGE_BYTES_MAX
+from towerfeed_protos.limits import MESSAGE_BYTES_MAX, MIB
 
 DEFAULT_PORT = 7460
 # gRPC answers pings on its own threads, so a peer that holds the GIL for minutes is alive and a frozen one is not.
@@ -24,6 +24,9 @@ _BOTH_ENDS = [
     ("grpc.keepalive_timeout_ms", PING_TIMEOUT_S * 1000),
     ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_S * 1000),
     ("grpc.http2.max_pings_without_data", 0),
+    # gRPC would follow nearly every message with a ping, to size its window. A fixed window saves a quarter of the CPU.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * MIB),
 ]
 _WAITING_CALLS_MAX = 16_384
 SERVER_OPTIONS = [
