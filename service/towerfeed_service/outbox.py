@@ -37,7 +37,8 @@ class Outbox:
 
     def worker(self, connection: int) -> WorkerUpdate:
         update = self.commands.to_workers[connection]
-        update.released.extend(self._deferred.pop(connection, ()))
+        if deferred := self._deferred.pop(connection, None):
+            update.released.extend(deferred)
         return update
 
     def release_later(self, connection: int, chunk: int) -> None:

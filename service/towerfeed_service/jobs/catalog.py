@@ -139,6 +139,10 @@ class Component:
             )
         return min(records, extent.pass_records or records)
 
+    @functools.cached_property
+    def _whole(self) -> Window:
+        return Window(self.pass_records)
+
     @property
     def cached_sizes(self) -> list[int]:
         """The bytes of cache that each shard takes, together with the shards that it is zipped with."""
@@ -153,7 +157,7 @@ class Component:
     def window(self, pass_number: int, number: int) -> Window | None:
         """Returns a window of a pass, or None until its shards are indexed. The first call queues that work."""
         if not self.window_shards:
-            return Window(self.pass_records)
+            return self._whole
         if (pass_number, number) not in self._windows:
             shards = permutations.window_shards(
                 len(self.shards[0]), self.window_shards, self._seed, pass_number, number

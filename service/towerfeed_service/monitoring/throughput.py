@@ -1,6 +1,7 @@
 """Keeps what a job's ranks and workers have measured, in total and over the last seconds."""
 
 import math
+import operator
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ _SAMPLE_EVERY_S = 1
 _SAMPLES = 15
 _SAME_POOL = 0.15  # a pool whose size changes by a larger fraction is measured afresh
 _SUMS = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s")
+_sums = operator.attrgetter(*_SUMS)
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,14 @@ class Throughput:
     def add_chunk(self, result: TaskResult) -> None:
         self._busy_s += result.seconds
         self._read_s += result.chunk.read_s
-        self._stage_s.update(dict(result.chunk.stage_s))
+        for stage in (stage_s := result.chunk.stage_s):
+            self._stage_s[stage] += stage_s[stage]  # type: ignore[assignment]
 
     def add_report(self, rank: int, report: Consumption) -> None:
         """Stores a rank's totals, unless they are out of date or impossible."""
-        known = self._ranks.get(rank, Consumption())
+        known = self._ranks.get(rank) or Consumption()
         # A total that is NaN, or lower than in an earlier report, fails this test.
-        if all(getattr(known, name) <= getattr(report, name) < math.inf for name in _SUMS):
+        if all(map(operator.le, _sums(known), sums := _sums(report))) and math.inf not in sums:
             self._ranks[rank] = report
 
     def tick(self, now: float, workers: int) -> None:

@@ -59,7 +59,7 @@ class Watchdog:
                 background.setup.failures += 2
             leases.end_process(process, f"hung while {hung[0].setup.doing}", failures=0)
         elif running:
-            if now - process.progressed > _allowance_s(running):
+            if now - process.progressed > _OVERDUE_S and now - process.progressed > _allowance_s(running):
                 leases.stuck[process] = running
             if now - process.began > TURN_S and len(leases.accounts) > 1:
                 leases.accounts[attempt].charge(running, max(running.charged_s, now - process.began))

@@ -96,8 +96,10 @@ class Worker:
 
     def has_room(self, attempt: Attempt, size_bytes: int, queue_bytes_max: int) -> bool:
         """Returns whether a chunk of this size fits. An attempt's only chunk fits unless the queue is full."""
-        own = self.held_bytes[attempt] + sum(lease.expected_bytes for lease in self.leases if lease.attempt is attempt)
-        total = self.held_bytes.total() + sum(lease.expected_bytes for lease in self.leases)
+        own, total = self.held_bytes[attempt], sum(self.held_bytes.values())
+        for lease in self.leases:
+            total += lease.expected_bytes
+            own += lease.expected_bytes if lease.attempt is attempt else 0
         if not own:
             return total < queue_bytes_max
         return own + size_bytes <= queue_bytes_max // _JOB_SHARE and total + size_bytes <= queue_bytes_max

@@ -144,7 +144,7 @@ class Planner:
         if window.records:
             slices[source].append(WindowSlice(cursor, window.records - cursor.record, window))
             left = (self._extent.epoch_records or tree.ENDLESS) - self._place
-            if self._joins_passes and not window.shards:
+            if self._joins_passes and not window.shards and wanted > window.records - cursor.record:
                 self._add_passes(slices[source], mix.count(source, phase, min(wanted, left)))
             size = min(max(wanted, self.group_records), left, self._reach(slices[source]))
             if size < min(self.group_records, left):
@@ -182,10 +182,10 @@ class Planner:
             whole.start + start,
             stop - start,
             (whole.phase + start) % self._schedule.period,
-            tuple(self._cursors_at(whole, start)),
+            tuple(self._cursors_at(whole, start)) if start else whole.cursors,
             tuple(slices),
             whole.pass_number,
-            tuple(end - start for end in whole.pass_ends if start < end <= stop),
+            whole.pass_ends and tuple(end - start for end in whole.pass_ends if start < end <= stop),
             whole.following if stop == whole.records else None,
             self.part_number,
         )
@@ -217,7 +217,8 @@ class Planner:
             cursors[source] = self._next_window(source, self._cursors[source])
         pass_number, phase = cursors[source].pass_number, (record_range.phase + size) % self._schedule.period
         pass_ends = self._pass_ends(record_range, pass_number - record_range.pass_number)
-        if self._is_in_epoch(pass_number, self.epoch) and not 0 < self._extent.epoch_records <= place:
+        is_in_epoch = pass_number == record_range.pass_number or self._is_in_epoch(pass_number, self.epoch)
+        if is_in_epoch and not 0 < self._extent.epoch_records <= place:
             self._phase, self._place = phase, place
             self._set_cursors(cursors)
             return dataclasses.replace(record_range, pass_ends=pass_ends) if pass_ends else record_range
@@ -288,11 +289,11 @@ class Planner:
         """Returns the window at a cursor if it is indexed, and then has the next one indexed too."""
         if (window := self._components[component].window(cursor.pass_number, cursor.window)) is None:
             return None
-        # Only now, so that the first step waits for one window and not for two.
-        ahead = self._next_window(component, cursor)
-        is_last_epoch = self.epoch + 1 == self._epochs
-        if component != self._epoch_source or not is_last_epoch or self._is_in_epoch(ahead.pass_number, self.epoch):
-            self._components[component].window(ahead.pass_number, ahead.window)
+        if window.shards:  # only now, so that the first step waits for one window and not for two
+            ahead = self._next_window(component, cursor)
+            is_last_epoch = self.epoch + 1 == self._epochs
+            if component != self._epoch_source or not is_last_epoch or self._is_in_epoch(ahead.pass_number, self.epoch):
+                self._components[component].window(ahead.pass_number, ahead.window)
         if cursor.record and cursor.record >= window.records:
             raise StateError(f"The state stands at record {cursor.record} of {window.records}: it was altered.")
         return window

@@ -74,6 +74,8 @@ class Chunk(_Leasable):
 
     def list_shards(self, task: ChunkTask, told: Told) -> None:
         """Adds the shards of each window to a task as it is sent, unless its process was `told` them last time."""
+        if not any(window.shards for _, (_, _, window) in self._slices()):
+            return
         latest: Told = {}
         for span, (component, (_, _, window)) in zip(task.spans, self._slices(), strict=True):
             if not window.shards:
