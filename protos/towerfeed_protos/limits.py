@@ -42,7 +42,8 @@ RECONNECT_S = 60
 # The prefetch limit: a rank may fetch this many steps past the last one that the slowest rank has received.
 LEAD_STEPS = 32
 # It grows with the speed of a job that has one rank, which cannot drift, or so many that they report only rarely.
-LEAD_STEPS_MAX = 512
+LEAD_STEPS_MAX = 1024
+CONSUMPTION_EVERY_S = 1  # how often a rank reports what it has measured
 
 
 def ranks_pause_s(world_size: int) -> float:

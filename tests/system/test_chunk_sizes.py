@@ -30,3 +30,19 @@ def test_a_lost_chunk_runs_again_although_its_cached_outputs_are_too_large_for_o
         (holder,) = (worker.name for worker in service.status().workers if worker.queued_chunks)
         service.workers[int(holder.removeprefix("host-"))].stop()
         assert first + streams.values(feed) == list(range(201))
+
+
+def test_a_chunk_that_is_too_large_for_one_read_takes_several_and_stays_whole(numbers, tmp_path, monkeypatch):
+    monkeypatch.setattr("towerfeed_service.jobs.chunk_size.READ_BYTES_MAX", 1000)
+    calls = tmp_path / "calls"
+
+    def note(records):
+        with calls.open("a") as file:
+            print(len(records), file=file)
+        return np.array(list(map(int, records)))
+
+    pipeline = towerfeed.read_tfrecords(numbers(1001)).map_rows(note, numpy=True).batch(100)
+    with hosts.service(tmp_path, count=1) as service, service.feed(pipeline, _chunk_records=250) as feed:
+        assert streams.values(feed) == list(range(1001))
+        assert service.status().workers[0].chunks_done == 5
+    assert 1 < max(map(int, calls.read_text().split()[-5:])) < 250

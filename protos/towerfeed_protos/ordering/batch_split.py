@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from towerfeed_protos.v1.coordinator_pb2 import Join
+from towerfeed_protos.v1.coordinator_pb2 import Join, Manifest
 
 
 def data_rank_of(join: Join) -> int:
@@ -33,3 +33,22 @@ class BatchSplit:
         each, extra = divmod(count, self.data_size * self.towers)
         first = data_rank * self.towers
         return [tower * each + min(tower, extra) for tower in range(first, first + self.towers + 1)]
+
+    def fetched(self, count: int, data_rank: int) -> tuple[int, int]:
+        """Returns where the examples that a part fetches start and stop. An empty part gets the first, to pad with."""
+        start, *_, stop = self.bounds(count, data_rank)
+        return (start, stop) if start < stop else (0, 1)
+
+    def cut(self, manifest: Manifest, data_rank: int) -> None:
+        """Leaves only one part's pieces in a manifest, if it has those of the whole step."""
+        if not manifest.whole:
+            return
+        (start, stop), kept = self.fetched(manifest.count, data_rank), []
+        fields = manifest.chunks, manifest.workers, manifest.starts, manifest.counts
+        for chunk, worker, first, count in zip(*fields, strict=True):
+            if (rows := min(stop, count) - max(start, 0)) > 0:
+                kept.append((chunk, worker, first + max(start, 0), rows))
+            start, stop = start - count, stop - count
+        for field, values in zip(fields, zip(*kept, strict=True), strict=True):
+            field[:] = values
+        manifest.whole = False

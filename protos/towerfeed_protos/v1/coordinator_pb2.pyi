@@ -37,7 +37,7 @@ class RankMessage(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., unreachable: _Optional[int] = ..., consumption: _Optional[_Union[Consumption, _Mapping]] = ...) -> None: ...
 
 class Consumption(_message.Message):
-    __slots__ = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s", "step", "queued_steps")
+    __slots__ = ("seconds", "steps", "examples", "bytes", "workers_s", "network_s", "ranks_s", "full_s", "step", "queued_steps", "received")
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class Consumption(_message.Message):
     FULL_S_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     QUEUED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     seconds: float
     steps: int
     examples: int
@@ -58,10 +59,11 @@ class Consumption(_message.Message):
     full_s: float
     step: int
     queued_steps: int
-    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ..., examples: _Optional[int] = ..., bytes: _Optional[int] = ..., workers_s: _Optional[float] = ..., network_s: _Optional[float] = ..., ranks_s: _Optional[float] = ..., full_s: _Optional[float] = ..., step: _Optional[int] = ..., queued_steps: _Optional[int] = ...) -> None: ...
+    received: int
+    def __init__(self, seconds: _Optional[float] = ..., steps: _Optional[int] = ..., examples: _Optional[int] = ..., bytes: _Optional[int] = ..., workers_s: _Optional[float] = ..., network_s: _Optional[float] = ..., ranks_s: _Optional[float] = ..., full_s: _Optional[float] = ..., step: _Optional[int] = ..., queued_steps: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("protocol_version", "job", "rank", "world_size", "towers", "seed", "epochs", "pipeline", "position", "fingerprint", "join_timeout_s", "seeks", "member", "roster", "chunk_records", "data_rank", "data_size", "allow_changes", "owner", "priority", "environment", "reconnect_s")
+    __slots__ = ("protocol_version", "job", "rank", "world_size", "towers", "seed", "epochs", "pipeline", "position", "fingerprint", "join_timeout_s", "seeks", "member", "roster", "chunk_records", "data_rank", "data_size", "allow_changes", "owner", "priority", "environment", "reconnect_s", "cuts_steps")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +86,7 @@ class Join(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     RECONNECT_S_FIELD_NUMBER: _ClassVar[int]
+    CUTS_STEPS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     rank: int
@@ -106,7 +109,8 @@ class Join(_message.Message):
     priority: float
     environment: Environment
     reconnect_s: float
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., towers: _Optional[int] = ..., seed: _Optional[int] = ..., epochs: _Optional[int] = ..., pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., position: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., join_timeout_s: _Optional[float] = ..., seeks: _Optional[int] = ..., member: _Optional[int] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., chunk_records: _Optional[int] = ..., data_rank: _Optional[int] = ..., data_size: _Optional[int] = ..., allow_changes: bool = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., priority: _Optional[float] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reconnect_s: _Optional[float] = ...) -> None: ...
+    cuts_steps: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., towers: _Optional[int] = ..., seed: _Optional[int] = ..., epochs: _Optional[int] = ..., pipeline: _Optional[_Union[_pipeline_pb2.Pipeline, _Mapping]] = ..., position: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., join_timeout_s: _Optional[float] = ..., seeks: _Optional[int] = ..., member: _Optional[int] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., chunk_records: _Optional[int] = ..., data_rank: _Optional[int] = ..., data_size: _Optional[int] = ..., allow_changes: bool = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., priority: _Optional[float] = ..., environment: _Optional[_Union[Environment, _Mapping]] = ..., reconnect_s: _Optional[float] = ..., cuts_steps: bool = ...) -> None: ...
 
 class Owner(_message.Message):
     __slots__ = ("user", "host", "pid")
@@ -144,14 +148,16 @@ class Roster(_message.Message):
     def __init__(self, attempt: _Optional[str] = ..., members: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("received", "barriers", "lead")
+    __slots__ = ("received", "barriers", "lead", "unhurried")
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     BARRIERS_FIELD_NUMBER: _ClassVar[int]
     LEAD_FIELD_NUMBER: _ClassVar[int]
+    UNHURRIED_FIELD_NUMBER: _ClassVar[int]
     received: int
     barriers: int
     lead: int
-    def __init__(self, received: _Optional[int] = ..., barriers: _Optional[int] = ..., lead: _Optional[int] = ...) -> None: ...
+    unhurried: bool
+    def __init__(self, received: _Optional[int] = ..., barriers: _Optional[int] = ..., lead: _Optional[int] = ..., unhurried: bool = ...) -> None: ...
 
 class Leave(_message.Message):
     __slots__ = ("step", "reason")
@@ -214,7 +220,7 @@ class Plan(_message.Message):
     def __init__(self, incarnation: _Optional[int] = ..., fingerprint: _Optional[_Union[_pipeline_pb2.Fingerprint, _Mapping]] = ..., steps_per_epoch: _Optional[int] = ..., examples_per_epoch: _Optional[int] = ..., start: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("epoch", "count", "after", "chunks", "workers", "starts", "counts", "rows", "places", "sizes", "lengths")
+    __slots__ = ("epoch", "count", "after", "chunks", "workers", "starts", "counts", "rows", "places", "sizes", "lengths", "whole")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +232,7 @@ class Manifest(_message.Message):
     PLACES_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     count: int
     after: _pipeline_pb2.Position
@@ -237,7 +244,8 @@ class Manifest(_message.Message):
     places: _containers.RepeatedScalarFieldContainer[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     lengths: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., after: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., chunks: _Optional[_Iterable[int]] = ..., workers: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
+    whole: bool
+    def __init__(self, epoch: _Optional[int] = ..., count: _Optional[int] = ..., after: _Optional[_Union[_pipeline_pb2.Position, _Mapping]] = ..., chunks: _Optional[_Iterable[int]] = ..., workers: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., whole: bool = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("step", "failure")
@@ -427,7 +435,7 @@ class Span(_message.Message):
     def __init__(self, track: _Optional[int] = ..., turn: _Optional[int] = ..., window: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., shards: _Optional[_Iterable[int]] = ..., indexed: _Optional[_Iterable[_Union[_pipeline_pb2.Shard, _Mapping]]] = ..., others: _Optional[_Iterable[int]] = ..., left: bool = ..., as_before: bool = ...) -> None: ...
 
 class ChunkTask(_message.Message):
-    __slots__ = ("chunk", "spans", "phase", "blame", "bytes_max", "epoch", "start")
+    __slots__ = ("chunk", "spans", "phase", "blame", "bytes_max", "epoch", "start", "read_records")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -435,6 +443,7 @@ class ChunkTask(_message.Message):
     BYTES_MAX_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    READ_RECORDS_FIELD_NUMBER: _ClassVar[int]
     chunk: int
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     phase: int
@@ -442,7 +451,8 @@ class ChunkTask(_message.Message):
     bytes_max: int
     epoch: int
     start: int
-    def __init__(self, chunk: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., phase: _Optional[int] = ..., blame: _Optional[str] = ..., bytes_max: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
+    read_records: int
+    def __init__(self, chunk: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., phase: _Optional[int] = ..., blame: _Optional[str] = ..., bytes_max: _Optional[int] = ..., epoch: _Optional[int] = ..., start: _Optional[int] = ..., read_records: _Optional[int] = ...) -> None: ...
 
 class TaskResult(_message.Message):
     __slots__ = ("task", "seconds", "failure", "shards", "chunk", "warnings", "address")

@@ -51,6 +51,10 @@ class Backlog:
     def sizer(self, chunk: Chunk) -> ChunkSizer:
         return self._sizers[chunk.record_range.part]
 
+    def chunk_s(self, workers: int) -> float:
+        """Returns how long the shortest of the next chunks is expected to take."""
+        return min(sizer.seconds(sizer.chunk_records(workers)) for sizer in self._sizers)
+
     def offer(
         self, starved: bool, more: bool, workers: int, shared: bool, placeable: Callable[[Chunk], bool]
     ) -> Offer | None:
@@ -77,11 +81,11 @@ class Backlog:
         if self._suspects or not more or (part := next(self._by_need(workers), None)) is None:
             return None
         ledger, sizer = self._ledgers[part], self._sizers[part]
-        size_bytes = sizer.queued_bytes(sizer.chunk_records(workers))
+        size_bytes = sizer.queued_bytes(records := sizer.chunk_records(workers))
         ahead = len(self.live) - (len(self._ledgers) - 1)  # each ledger is in the middle of a chunk
         fitting = max(_BYTES_AHEAD_PER_WORKER // max(size_bytes, 1), _CHUNKS_AHEAD_PER_WORKER_MIN)
         # A chunk may wait for another job's turn. If the job ran dry meanwhile, it would lose its share of the pool.
-        for_turns = shared * 2 * TURN_S / max(sizer.seconds(sizer.chunk_records(workers)), 1e-3)
+        for_turns = shared * 2 * TURN_S / max(sizer.seconds(records), 1e-3)
         if ahead >= workers * min(fitting, _CHUNKS_AHEAD_PER_WORKER + for_turns) and self._covers[part] >= 1:
             return None
         if ahead >= _CHUNKS_PER_WORKER_MAX * workers and (not starved or len(ledger.pending) >= 2 * workers):
@@ -177,7 +181,7 @@ class Backlog:
     def _split(self, chunk: Chunk, records: int, rows_per_record: float) -> None:
         # A chunk that kills workers is split into single records, so that the error can name one.
         is_suspect = chunk.failures >= FAILURES_TO_SPLIT
-        if is_suspect:
+        if is_suspect or records == 1:
             records = 1 if chunk.record_range.records <= _SINGLES_MAX else _SINGLES_MAX
         parts = self._ledger(chunk).split(chunk, records, rows_per_record)
         for part in parts:

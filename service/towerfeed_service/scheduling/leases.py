@@ -77,6 +77,7 @@ class Leases:
         if isinstance(work, Chunk):
             sizer = attempt.backlog.sizer(work)
             task = Task(chunk=work.task(sizer.bytes_limit))
+            task.chunk.read_records = sizer.read_records(work.records)
             expected_s, expected_bytes = sizer.seconds(work.records), sizer.queued_bytes(work.records)
         else:
             task, expected_s, expected_bytes = work.task, _SETUP_S, 0

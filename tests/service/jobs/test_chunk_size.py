@@ -15,9 +15,13 @@ from towerfeed_service.settings import Settings
     [
         (2e-6, 1024, 2, GIB, 30_720),  # tokens
         (1.5e-3, 150_528, 2, GIB, 166),  # images
-        (1.5e-3, 150_528, 600, GIB, 400),
-        (2e-6, 1024, 100, GIB, 50_000),
+        (1.5e-3, 150_528, 300, GIB, 400),
+        (2e-6, 1024, 50, GIB, 50_000),
         (1.5e-3, 150_528, 9000, GIB, 594),
+        (1.5e-3, 150_528, 5000, 8 * GIB, 4755),
+        (1e-6, 8, 2, GIB, 250_000),
+        (1e-7, 8, 2, GIB, 1 << 18),
+        (1e-6, 8, 1000, GIB, 1 << 20),
         (1.5e-3, 150_528, 2, 24 * MIB, 13),
         (0.14, 56_000_000, 2, GIB, 1),  # videos
     ],
@@ -31,7 +35,7 @@ def test_chunks_settle_at_a_size_that_follows_from_their_cost(seconds, row_bytes
     assert sizes[-1] == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize(("share", "workers", "expected"), [(0.1, 2, 31), (0.1, 500, 500), (1e-6, 500, 31)])
+@pytest.mark.parametrize(("share", "workers", "expected"), [(0.1, 2, 31), (0.1, 250, 500), (1e-6, 500, 31)])
 def test_a_small_part_of_a_mix_gets_short_chunks_unless_a_large_pool_has_room_for_long_ones(share, workers, expected):
     sizing = ChunkSizer(0, GIB, share)
     sizing.measure(1000, 1, 1000, 1000 * 2000, 0)

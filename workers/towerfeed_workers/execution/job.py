@@ -83,16 +83,13 @@ class Job:
         places = _Places(size, chosen)
         self._seconds.clear()
         try:
-            outcome = self._compute([] if task.blame else chosen, task)
+            outcome = self._compute([] if task.blame else _in_reads(chosen, task.read_records or size), task)
         except Oversized:
             if task.bytes_max and size > self._group_records:
                 return ChunkResult(oversized=True), None
             # The chunk cannot be split: it is one group, or steps already name its rows. The first run may have read
             # less, as when it filled a cache().
-            singles = [
-                (owner, records.only(np.array([n]))) for owner, records in chosen for n in range(len(records.offsets))
-            ]
-            outcome = self._compute(singles, task)
+            outcome = self._compute(_in_reads(chosen, 1), task)
         if task.blame and chosen:  # the coordinator has given up on this record, and wants it named and not run
             among = f"of the {size} records from this one on, which make a group, one is bad: " * (size > 1)
             places.fail(int(places.offsets[0]), among * (self._group_records > 1) + task.blame, outcome)
@@ -199,6 +196,15 @@ class _Places:
         """Marks a record as bad, by default in a way that `skip_bad_records` cannot skip."""
         shard, record = self.locate(offset)
         outcome.bad[offset] = Bad(offset, shard, record, PipelineError(f"{name(shard, record)}: {reason}"), skippable)
+
+
+def _in_reads(chosen: Sequence[tuple[Component, Chosen]], limit: int) -> list[tuple[Component, Chosen]]:
+    """Divides each component's records into parts of up to `limit`, which are read and transformed one by one."""
+    return [
+        (component, records.only(slice(start, start + limit)))
+        for component, records in chosen
+        for start in range(0, len(records.offsets), limit)
+    ]
 
 
 def _bind(pipeline: Pipeline, functions: Sequence[object]) -> Iterator[list[BoundStage]]:
