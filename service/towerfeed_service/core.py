@@ -12,6 +12,7 @@ from towerfeed_protos.v1.coordinator_pb2 import (
     Logs,
     LogsRequest,
     ProfileRequest,
+    Progress,
     RankMessage,
     Status,
     WorkerMessage,
@@ -175,6 +176,7 @@ class Coordinator:
             attempt.ranks.report(rank, message.progress)
         elif body == "consumption":
             attempt.throughput.add_report(rank, message.consumption)
+            attempt.ranks.report(rank, Progress(received=message.consumption.received))
         elif body == "leave":
             attempt.leave(rank, message.leave)
         elif (process := self._leases.processes.get(message.unreachable)) and process.attempt is attempt:
@@ -190,6 +192,7 @@ class Coordinator:
         for attempt in self._register.live.values():
             with attempt.isolated():
                 attempt.check_cut_off(now)
+                attempt.fit_pause(len(workers))
             attempt.throughput.tick(now, sum(worker.loaded.get(attempt, False) for worker in workers.values()))
         self._autoscaler.check(now)
 

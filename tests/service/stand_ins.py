@@ -1,5 +1,6 @@
 """The simulator's workers and ranks: they keep to the protocol, and a row is only its own name."""
 
+import copy
 import itertools
 import struct
 
@@ -7,6 +8,7 @@ from tests.service.checker import BAD, KILLER, Launch, Record, length, tokens
 from tests.service.random_jobs import pipeline_of, random_dataset
 from tests.system.oracle import cut
 from towerfeed_protos import PROTOCOL_VERSION
+from towerfeed_protos.ordering.batch_split import BatchSplit, data_rank_of
 from towerfeed_protos.ordering.mix_schedule import schedule
 from towerfeed_protos.v1.coordinator_pb2 import Hello, Join, Leave, Progress, RankMessage, TaskResult, WorkerMessage
 from towerfeed_protos.v1.pipeline_pb2 import Failure, Position
@@ -199,6 +201,7 @@ class Job:
             "position": position,
             "fingerprint": fingerprint,
             "join_timeout_s": 90,
+            "cuts_steps": rng.random() < 0.7,
             "priority": rng.choice([0, 0.5, 3]),
             "chunk_records": rng.choice([0, 0, 1, 2, 5, 100]),
         }
@@ -284,7 +287,9 @@ class Rank:
             self.join.fingerprint.CopyFrom(update.plan.fingerprint)
             self._incarnation = update.plan.incarnation
         self._addresses.update(update.workers)
-        self._manifests += update.manifests
+        for manifest in update.manifests:
+            self._manifests.append(own := copy.deepcopy(manifest))
+            BatchSplit.of(self.join).cut(own, data_rank_of(self.join))
         for worker in update.gone:
             assert self._addresses.pop(worker, None), "a worker is gone that the rank was never told of"
         for manifest in self._manifests if update.moved else ():

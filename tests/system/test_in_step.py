@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import towerfeed
-from tests import streams
+from tests import hosts, streams
 from tests.processes import job_processes
 from towerfeed_protos.transport.channels import Credentials
 
@@ -50,6 +50,18 @@ def test_a_sleeping_rank_holds_the_other_within_the_lead_and_memory_stays_flat(s
     running.result()
     # 1.2 GB went through after the first reading.
     assert (np.subtract(resident[-1], resident[0]) < 150e6).all()
+
+
+def test_ranks_that_report_only_once_a_second_get_the_same_stream(numbers, tmp_path, monkeypatch):
+    monkeypatch.setattr("towerfeed_service.jobs.ranks._UNHURRIED_RANKS", 2)
+    monkeypatch.setattr("towerfeed_service.jobs.ranks._UNHURRIED_CHUNK_S", 0)
+    pipeline = streams.ids(numbers(201)).batch(4)
+    with hosts.service(tmp_path) as service:
+        first, second = pair(service, pipeline, "slow", epochs=None)
+        with first, second:
+            seen = [value for _ in range(50) for feed in (first, second) for value in next(feed).data.tolist()]
+            streams.until(lambda: min(job_status(service, "slow").received.values()) >= 50)
+    assert seen == list(range(200))
 
 
 def test_a_step_of_200_mb_goes_through_queues_smaller_than_itself(numbers, tmp_path):

@@ -18,6 +18,7 @@ from towerfeed._fetch.meter import Meter
 from towerfeed._fetch.step_buffer import StepBuffer
 from towerfeed._fetch.step_queue import StepQueue
 from towerfeed_protos.errors import Cancelled, Error, ServiceError, UsageError, from_failure, from_rpc_error, printable
+from towerfeed_protos.limits import CONSUMPTION_EVERY_S
 from towerfeed_protos.transport.channels import Credentials, split_address
 from towerfeed_protos.transport.loop_thread import LoopThread
 from towerfeed_protos.v1.coordinator_pb2 import Join, Leave, Plan, Progress, RankMessage, RankUpdate
@@ -28,7 +29,6 @@ _LINGER_AT_END_S = 10
 _LINGER_S = 1
 _GOODBYE_S = 1
 _WARNINGS_KEPT = 1000
-_MEASURE_EVERY_S = 1
 _PROGRESS, _CONSUMPTION = 0, -1  # kinds of report, which share a queue with the positive ids of workers
 
 
@@ -144,7 +144,8 @@ class ControlStream:
         asyncio.get_running_loop().set_exception_handler(fail)
         try:
             while True:
-                await asyncio.sleep(_MEASURE_EVERY_S)
+                await asyncio.sleep(CONSUMPTION_EVERY_S)
+                self._progress.received = max(self._progress.received, self._fetcher.reporter.take())
                 self._outgoing.report_consumption()
         finally:
             self._fetcher.reset()
@@ -306,5 +307,6 @@ class _Outgoing:
         if kind == _CONSUMPTION:
             consumption = self._step_queue.meter.read()
             consumption.step, consumption.queued_steps = self._step_queue.taken, len(self._step_queue.ready)
+            consumption.received = self._progress.received
             return RankMessage(consumption=consumption)
         return RankMessage(progress=self._progress) if kind == _PROGRESS else RankMessage(unreachable=kind)

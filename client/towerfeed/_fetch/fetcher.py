@@ -72,7 +72,7 @@ class Fetcher:
         self._join = join
         self._step_queue = step_queue
         self._service_host, self._credentials, self._tls = service_host, credentials, credentials.tls_context()
-        self._reporter = ProgressReporter(join.position.step, join.world_size, report_received)
+        self.reporter = ProgressReporter(join.position.step, join.world_size, report_received)
         self._report_unreachable = report_unreachable
         self._manifests: collections.deque[Manifest] = (
             collections.deque()
@@ -106,7 +106,10 @@ class Fetcher:
         self._addresses.update(update.workers)
         if update.workers:
             _allow_connections(len(self._addresses))
-        self._manifests.extend(update.manifests)
+        for manifest in update.manifests:
+            assert step_queue.layout
+            step_queue.layout.split.cut(manifest, step_queue.layout.data_rank)
+            self._manifests.append(manifest)
         for worker in update.gone:
             self._addresses.pop(worker, None)
             self._failing.pop(worker, None)
@@ -165,7 +168,7 @@ class Fetcher:
             # The trainer is woken after all the replies at hand. Waking it for each would make it compete for the GIL.
             self._waking = self._waking or asyncio.get_running_loop().call_soon(self._wake_trainer)
             idle = not (self._fetching or self._manifests)
-            self._reporter.received(self.position.step, step.size_bytes, idle, self._step_queue.lead)
+            self.reporter.received(self.position.step, step.size_bytes, idle, self._step_queue.slowest)
         if self.depth > depth:
             self.pump()
         elif not self._fetching or self._fetching[0].unrequested:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from towerfeed_protos.limits import LEAD_STEPS, MIB, ranks_pause_s
+from towerfeed_protos.v1.coordinator_pb2 import Progress
 
 _DELAY_S = 0.25
 _DELAY_WHEN_IDLE_S = 0.02
@@ -21,27 +22,31 @@ class ProgressReporter:
         self._reported_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def received(self, step: int, size_bytes: int, idle: bool, lead: int = LEAD_STEPS) -> None:
+    def received(self, step: int, size_bytes: int, idle: bool, slowest: Progress) -> None:
         """Notes that every step before `step` has arrived, and reports that now or soon.
 
         `idle` means that the rank has no manifest left, so the coordinator may be holding the next for this report.
-        `lead` is the job's prefetch limit.
+        `slowest` is the coordinator's latest word on the job's progress.
         """
         self._received = step
         self._unreported_bytes += size_bytes
         now = time.monotonic()
         due = now if self._unreported_bytes >= _BYTES_MAX else now + (_DELAY_WHEN_IDLE_S if idle else _DELAY_S)
         due = max(due, self._reported_at + self._pause_s)
-        if due <= now or step - self._reported >= lead // 2:
+        if step - self._reported >= (slowest.lead or LEAD_STEPS) // 2 or (due <= now and not slowest.unhurried):
             self._report()
-        elif not self._timer or due < self._timer.when():
+        elif not slowest.unhurried and (not self._timer or due < self._timer.when()):
             self._stop_timer()
             self._timer = asyncio.get_running_loop().call_at(due, self._report)
 
-    def _report(self) -> None:
+    def take(self) -> int:
+        """Returns the first step that has not arrived, for a report that the caller sends."""
         self._stop_timer()
         self._reported, self._unreported_bytes, self._reported_at = self._received, 0, time.monotonic()
-        self._send(self._reported)
+        return self._reported
+
+    def _report(self) -> None:
+        self._send(self.take())
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -124,6 +124,7 @@ class Service:
             launchers.warn_if_among_others()
         join = Join(
             protocol_version=PROTOCOL_VERSION,
+            cuts_steps=True,
             job=_job_name(job),
             world_size=whole_number("world_size", 1 if world_size is None else world_size, 1, limits.RANKS_MAX),
             rank=whole_number("rank", 0 if rank is None else rank, 0, limits.RANKS_MAX),

@@ -136,6 +136,7 @@ class Attempt:
     def advance(self) -> list[Chunk]:
         """Dispatches the steps that are ready, up to the prefetch limit. Returns the chunks that no rank needs now."""
         batcher, received, runs = self.batcher, self.ranks.slowest.received, 0
+        steps: list[Step] = []
         while batcher.step < self.ranks.prefetch_limit and not self._stopped_by(batcher.step):
             if runs >= PIECE_EXAMPLES // 2:  # other jobs must not wait while many steps of scattered rows are written
                 self.ranks.go_on_at_once()
@@ -146,8 +147,9 @@ class Attempt:
                 if batcher.is_busy:
                     self.ranks.go_on_at_once()
                 break
-            self._dispatch(step)
+            steps.append(step)
             runs += len(step.runs.table)
+        self._dispatch(steps)
         self._check_step_bytes()
         if batcher.finished or batcher.error:
             self._stop(batcher.step, batcher.error)
@@ -162,6 +164,10 @@ class Attempt:
         """Returns the chunk that should be leased next, if any should. `Backlog.offer` describes the arguments."""
         return self.backlog.offer(self.starved, not self._stopped_by(self.batcher.step), workers, shared, placeable)
 
+    def fit_pause(self, workers: int) -> None:
+        if self.planned:
+            self.ranks.fit_pause(lambda: self.backlog.chunk_s(workers))
+
     def rejoin(self, joiner: Joiner) -> None:
         """Takes a rank back whose connection broke, and tells it again all that it may have missed."""
         number = joiner.join.rank
@@ -171,8 +177,8 @@ class Attempt:
         rank, update = self.ranks.reconnect(joiner), self._outbox.rank(joiner.connection)
         update.MergeFrom(self._told)
         update.slowest.CopyFrom(self.ranks.slowest)
-        for step in self._unreceived:
-            self.ranks.dispatch(step, self.backlog.live, [rank])
+        if self._unreceived:
+            self.ranks.dispatch(self._unreceived, self.backlog.live, [rank])
 
     def check_cut_off(self, now: float) -> None:
         """Fails the attempt if a rank has been away for too long."""
@@ -274,11 +280,11 @@ class Attempt:
         for update in (self._told, *self.ranks.updates()):
             update.MergeFrom(news)
 
-    def _dispatch(self, step: Step) -> None:
-        if not self._told.HasField("spec") and (spec := self._layers.first_row.spec):
+    def _dispatch(self, steps: list[Step]) -> None:
+        if steps and not self._told.HasField("spec") and (spec := self._layers.first_row.spec):
             self._tell(RankUpdate(spec=spec))
-        self._unreceived.append(step)
-        self.ranks.dispatch(step, self.backlog.live, self.ranks.present.values())
+        self._unreceived += steps
+        self.ranks.dispatch(steps, self.backlog.live, self.ranks.present.values())
 
     def _stopped_by(self, step: int) -> bool:
         return self._stop_step is not None and self._stop_step <= step
