@@ -1,5 +1,7 @@
 """Runs the trials and the probes, interleaved, and reports on them."""
 
+import compileall
+import importlib
 import json
 import os
 import subprocess
@@ -58,6 +60,12 @@ def _trials(workload: str, folder: Path, seconds: float, only: Sequence[str]) ->
     return commands
 
 
+def _compile_sources() -> None:
+    """pip has compiled Ray and TensorFlow. It does the same for towerfeed, except in a checkout."""
+    for package in ("towerfeed", "towerfeed_deploy", "towerfeed_protos", "towerfeed_service", "towerfeed_workers"):
+        compileall.compile_dir(importlib.import_module(package).__path__[0], quiet=1)
+
+
 def main(
     parts: Annotated[
         list[str] | None, typer.Argument(help=f"Of {', '.join([*WORKLOADS, *_PROBES])}.", show_default="all")
@@ -106,6 +114,7 @@ def main(
                 probe = ("probes.sharing", 2 * seconds)
                 commands = {"2 workers": probe, "with --preload": (*probe, "--preload=tensorflow")}
             else:
+                _compile_sources()
                 commands = {
                     "towerfeed": ("probes.startup", "images", data("images")),
                     "Ray and TensorFlow": ("probes.startup", "tensorflow"),

@@ -4,7 +4,8 @@ The batch is as large as keeps 92% of the workers busy.
 """
 
 import asyncio
-import collections
+import gc
+import math
 import sys
 import time
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 from towerfeed._fetch.fetcher import prefetch_steps
 from towerfeed._fetch.progress import ProgressReporter
 from towerfeed_protos import PROTOCOL_VERSION
-from towerfeed_protos.limits import BATCH_SIZE_MAX, LEAD_STEPS
+from towerfeed_protos.limits import BATCH_SIZE_MAX, CONSUMPTION_EVERY_S
 from towerfeed_protos.ordering.share_schedule import whole_weights
 from towerfeed_protos.transport.channels import CLIENT_OPTIONS, Credentials
 from towerfeed_protos.v1.coordinator_pb2 import (
@@ -78,7 +79,7 @@ JOBS = {
 }
 _BUSY = 0.92
 _SHARDS = 1024
-_SLEEP_S_MIN = 0.04  # one process could not wake 256 ranks for each of 200 steps a second
+_SLEEP_S = 0.1  # one process could not wake 256 ranks for each of 200 steps a second
 _connecting = asyncio.Semaphore(100)  # nor could it use thousands of new connections before they are closed as idle
 
 
@@ -148,30 +149,55 @@ async def _worker(address: str, number: int, job: _Job) -> None:
                 tasks.put_nowait(task)
 
 
+class _Trainer:
+    """Counts the steps of a trainer that takes one every `step_s`, while its rank fetches a few ahead at no cost."""
+
+    def __init__(self, step_s: float, depth: int) -> None:
+        self.listed = 0  # the steps whose manifests have come
+        self.taken = 0
+        self._step_s, self._depth = step_s, depth
+        self._next_at = time.monotonic()
+
+    def received(self) -> int:
+        """Returns the steps that the rank has by now. Call it before `listed` grows, so that a wait is not made up."""
+        now = time.monotonic()
+        steps = min(self.listed - self.taken, max(0, math.floor((now - self._next_at) / self._step_s) + 1))
+        self.taken += steps
+        self._next_at += steps * self._step_s
+        if self.taken == self.listed:
+            self._next_at = max(self._next_at, now)
+        return min(self.listed, self.taken + self._depth)
+
+
 async def _rank(address: str, rank: int, ranks: int, batch_size: int, job: _Job) -> None:
-    outgoing, manifests = asyncio.Queue[RankMessage](), asyncio.Queue[object]()
+    outgoing = asyncio.Queue[RankMessage]()
     join = Join(protocol_version=PROTOCOL_VERSION, job="large", rank=rank, world_size=ranks, towers=1, member=rank)
-    join.MergeFrom(Join(pipeline=job.pipeline(batch_size), join_timeout_s=120))
+    join.MergeFrom(Join(pipeline=job.pipeline(batch_size), join_timeout_s=120, cuts_steps=True))
     stream = await _stream(address, "Feed", RankMessage(join=join))
     step_bytes = int(batch_size // ranks * job.row_bytes * job.example_records)
-    lead = LEAD_STEPS
+    trainer, slowest, told = _Trainer(job.step_s, prefetch_steps(step_bytes)), Progress(), 0
     reporter = ProgressReporter(
         0, ranks, lambda step: outgoing.put_nowait(RankMessage(progress=Progress(received=step)))
     )
 
+    def fetch() -> None:
+        nonlocal told
+        if (step := trainer.received()) > told:
+            reporter.received(step, (step - told) * step_bytes, step == trainer.listed, slowest)
+            told = step
+
     async def train() -> None:
-        due: collections.deque[float] = collections.deque([0.0], maxlen=prefetch_steps(step_bytes))
-        for step in range(1, sys.maxsize):
-            if (wait_s := due[0] - time.monotonic()) > 0:  # until the trainer has made room
-                await asyncio.sleep(max(wait_s, _SLEEP_S_MIN))
-            await manifests.get()
-            reporter.received(step, step_bytes, manifests.empty(), lead)
-            due.append(max(due[-1] + job.step_s, time.monotonic()))
+        while True:
+            await asyncio.sleep(CONSUMPTION_EVERY_S / 2 if slowest.unhurried else _SLEEP_S)
+            fetch()
 
     async def measure() -> None:
-        for seconds in range(1, sys.maxsize):
-            await asyncio.sleep(1)
-            outgoing.put_nowait(RankMessage(consumption=Consumption(seconds=seconds, steps=10 * seconds)))
+        began = time.monotonic()
+        while True:
+            await asyncio.sleep(CONSUMPTION_EVERY_S)
+            fetch()
+            totals = Consumption(seconds=time.monotonic() - began, steps=trainer.taken, received=reporter.take())
+            outgoing.put_nowait(RankMessage(consumption=totals))
 
     async def send() -> None:
         while True:
@@ -183,9 +209,10 @@ async def _rank(address: str, rank: int, ranks: int, batch_size: int, job: _Job)
         async for update in stream:
             assert not update.stops, update.stops
             if update.HasField("slowest"):
-                lead = update.slowest.lead or LEAD_STEPS
-            for manifest in update.manifests:
-                manifests.put_nowait(manifest)
+                slowest.CopyFrom(update.slowest)
+            trainer.received()
+            trainer.listed += len(update.manifests)
+            fetch()
 
 
 async def main(address: str, workers: int, ranks: int, job: _Job) -> None:
@@ -198,4 +225,5 @@ async def main(address: str, workers: int, ranks: int, job: _Job) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # this process must keep up with the coordinator, and lives for only a minute
     asyncio.run(main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), JOBS[sys.argv[4]]))
