@@ -38,6 +38,7 @@ SERVER_OPTIONS = [
     # A cluster's workers and ranks may all call at once. By default gRPC cancels calls once 1,000 wait to be accepted.
     ("grpc.server.max_pending_requests", _WAITING_CALLS_MAX),
     ("grpc.server.max_pending_requests_hard_limit", _WAITING_CALLS_MAX),
+    ("grpc.server_max_unrequested_time_in_server", 300),  # seconds; it would also cancel those that have waited for 30
 ]
 CLIENT_OPTIONS = [
     *_BOTH_ENDS,
