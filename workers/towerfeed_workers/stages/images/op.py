@@ -72,8 +72,10 @@ class _Images(Segment):
                     replaced(rows[n : n + 1], self._whole(self._picture(image))[None]) for n, image in enumerate(images)
                 ]
             crops = np.empty((len(rows), *self._size, 3), self._dtype)
-            firsts, seconds = seeds.seed(self._stage.number, rows.keys, rows.record_offsets)
-            for crop, image, *seed in zip(crops, images, firsts.tolist(), seconds.tolist(), strict=True):
+            for crop, image, key, offset in zip(
+                crops, images, rows.keys.tolist(), rows.record_offsets.tolist(), strict=True
+            ):
+                seed = seeds.seed(self._stage.number, key, offset)  # one by one, since a cache() gives single rows
                 self._crop_into(crop, self._picture(image), fractions(*seed))
         except ValueError as error:
             raise RecordFailed(f"{self._name} cannot read the image: {error}.") from None
