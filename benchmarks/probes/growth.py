@@ -37,7 +37,8 @@ def _rate(service: towerfeed.Service, pipeline: towerfeed.Pipeline, seconds: flo
 
 def mixes(service: towerfeed.Service, folder: Path, seconds: float) -> dict[str, float]:
     sources = [_write(folder / str(number), 1, _RECORDS).map(int, numpy=True) for number in range(256)]
-    many, two = (_rate(service, towerfeed.mix(sources[:count]), seconds) for count in (256, 2))
+    # A wide mix has chunks of over a second, and they take several seconds to grow to that.
+    many, two = (_rate(service, towerfeed.mix(sources[:count]), 4 * seconds) for count in (256, 2))
     return {"ratio": many / two, "small": two, "large": many}
 
 

@@ -6,8 +6,8 @@ from towerfeed_protos.limits import MIB, READ_BYTES_MAX
 
 # What a chunk should take. Each one costs the coordinator and its worker about a millisecond, whatever its size.
 _CHUNK_S = 0.25
-# Each source of a mix costs the worker about half a millisecond of every chunk, so a wide mix gets longer chunks.
-_SOURCE_S, _SOURCES_S_MAX = 0.004, 4
+# Each source of a mix costs the worker up to a millisecond of every chunk, so a wide mix gets longer chunks.
+_SOURCE_S, _SOURCES_S_MAX = 0.006, 4
 _CHUNK_BYTES = 30 * MIB
 _CHUNK_BYTES_MIN = 64 << 10
 _TIME_SHARE_MIN = 1 / 8
