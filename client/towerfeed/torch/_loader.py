@@ -1,5 +1,6 @@
 """The `Loader`, which stands where a DataLoader stood."""
 
+import functools
 import json
 import math
 import warnings
@@ -181,7 +182,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
         try:
             info = self._cursor.join()
             caller.check_split(info.data_size)
-            split = info.split
+            bounds = functools.cache(functools.partial(info.split.bounds, data_rank=info.data_rank))
             while batch is None or not batch.last_in_epoch or caller.counts_steps:
                 if self._caller is not caller:
                     raise UsageError("A newer iteration has taken this loader over. Make a Loader for each loop.")
@@ -190,7 +191,7 @@ class Loader(torch.utils.data.IterableDataset[Any]):
                     if is_first:
                         warnings.warn("The loader has no epoch left. Pass a larger epochs=, or none.", stacklevel=2)
                     return
-                start, stop = split.bounds(batch.count, info.data_rank)
+                start, stop = bounds(batch.count)
                 share = Share(batch, stop - start, (stop - start) * info.data_size / batch.count)
                 has_padding |= start == stop
                 caller.receive(share)
