@@ -6,6 +6,7 @@ import tokenizers
 
 import towerfeed
 from tests import logged, streams
+from towerfeed_protos.functions.summaries import summary
 
 PIECES = {"a": 0, "b": 1, "ab": 2}
 TEXTS = towerfeed.range(100).map(lambda n: b"ab" * (1 if n % 25 == 24 else 9), numpy=True)
@@ -39,7 +40,42 @@ def sample(text):
     return each(SAMPLER)(text)
 
 
-@pytest.mark.parametrize("function", [each(bpe(dropout=0.3)), sample, each(unigram(alpha=0.3))])
+def by_model(model):
+    return lambda text: np.array([token.id for token in model.tokenize(text.decode())])
+
+
+def with_special_token(as_text):
+    tokeniser = bpe()
+    tokeniser.add_special_tokens(["bab"])
+    tokeniser.encode_special_tokens = as_text
+    return tokeniser
+
+
+def test_a_tokeniser_that_reads_special_tokens_as_text_does_so_on_the_workers_and_in_a_cache(in_process, numbers):
+    seen = []
+    for as_text in (False, True):
+        encode = each(with_special_token(as_text))
+        pipeline = streams.ids(numbers(4)).map(lambda _, encode=encode: encode(b"abab"), numpy=True).cache().batch(4)
+        (batch,) = in_process.feed(pipeline)
+        seen.append(batch.data[0].tolist())
+    assert seen == [[0, 3], [2, 2]]
+
+
+def test_a_switch_that_is_turned_on_later_counts_as_a_change():
+    assert summary(unigram(alpha=0.3)) != summary(unigram())
+    assert summary(with_special_token(True)) != summary(with_special_token(False))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        each(bpe(dropout=0.3)),
+        sample,
+        each(unigram(alpha=0.3)),
+        by_model(bpe(dropout=0.3).model),
+        by_model(unigram(alpha=0.3).model),
+    ],
+)
 def test_subword_sampling_is_warned_of(in_process, caplog, function):
     (warning,) = warnings_of(in_process, TEXTS.map(function, numpy=True), caplog)
     assert "subword dropout or sampling" in warning and "cannot be reproduced" in warning

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed_protos.functions import origins
+from towerfeed_protos.functions import origins, tokenisers
 
 SCALARS = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic, os.PathLike)
 SEQUENCES = (list, tuple, collections.deque)
@@ -54,6 +54,8 @@ def _describe(value: Any) -> str:
         return f"{value.shape} {_scalars(sample) if value.dtype.hasobject else sample.tobytes().hex()}"
     if is_tensor(kind):
         return _tensor(value)
+    if switches := tokenisers.switches(value):
+        return f"{kind.__name__} {switches}"
     if kind is types.FunctionType:
         code = value.__code__
         line = code.co_firstlineno if code.co_name == "<lambda>" else ""

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed_protos.functions import tokenisers
+
 _DEPTH_MAX = 64
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 
@@ -90,6 +92,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
 
 def _object_parts(value: Any) -> Iterator[object]:
     yield type(value)
+    yield from tokenisers.switches(value).items()
     if hasattr(value, "__wrapped__"):  # a tf.function, an lru_cache, a staticmethod
         yield value.__wrapped__
     elif isinstance(value, property):
