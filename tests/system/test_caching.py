@@ -120,10 +120,10 @@ def test_later_epochs_and_other_jobs_on_other_workers_compute_nothing_again(serv
     records = shards.write_source(tmp_path / "data", kind, [range(30), range(30, 50)])
     kept = records.map(note, numpy=True).filter(lambda n: n % 5, numpy=True).cache("key")
     assert streams.values(service.feed(kept.batch(8))) == [n for n in range(50) if n % 5]
-    assert calls() == 50
+    assert (computed := calls()) >= 50  # a chunk that starts slowly also runs on a second worker
     noisy = kept.shuffle().random_map(lambda n, rng: n + rng.random(), numpy=True).batch(8)
     values = streams.values(service.feed(noisy, epochs=2, _chunk_records=3))
-    assert calls() == 50
+    assert calls() == computed
     assert len(set(values)) == 80 and list(map(int, values[:40])) != list(map(int, values[40:]))
 
 
