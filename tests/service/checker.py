@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -135,6 +136,9 @@ def epochs_of_examples(data):
         yield rows[data.skip :], error
 
 
+_GAVE_UP = re.compile("did not (come back after|join within)")
+
+
 def true_steps(data):
     """The steps as (epoch, rows), and a text that the error after them must hold, if there is one."""
     steps = []
@@ -180,9 +184,10 @@ def check(data, launches):
             bereft = launch.killed and ending and "rank" in ending.lower()
             # It has every step, but was cut off while the others heard of the end and left, and then the coordinator
             # was restarted. Nobody is left who knows of the end, so an error is all that it can get.
-            stranded = len(received) == len(expected) and "did not come back after" in (ending or "")
+            # If it never heard which attempt it was in, it waits for the others as for new ranks.
+            stranded = len(received) == len(expected) and _GAVE_UP.search(ending or "")
             others = [other for number, other in launch.endings.items() if number != rank]
-            stranded = stranded and any("did not come back" not in (other or "") for other in others)
+            stranded = stranded and any(not _GAVE_UP.search(other or "") for other in others)
             assert properly or bereft or stranded, (
                 f"rank {rank} ended after {len(received)} of {len(expected)} steps with {ending!r}"
             )
