@@ -159,6 +159,17 @@ def test_set_epoch_gives_that_whole_epoch(in_process, pipeline):
         assert (lists(loader), loader.batch.epoch) == (expected[epoch], epoch)
 
 
+def test_set_epoch_rewinds_a_mix_whose_epoch_source_has_given_nothing_yet(in_process):
+    pipeline = towerfeed.mix([towerfeed.range(2), towerfeed.range(100)], [1, 9], epoch=0, by="records").batch(2)
+    expected = epochs_of(in_process, pipeline, 2)
+    with Loader(in_process, pipeline) as loader:
+        for epoch in (0, 1):
+            loader.set_epoch(epoch)
+            next(iter(loader))
+            loader.set_epoch(epoch)
+            assert lists(loader) == expected[epoch]
+
+
 def test_a_loop_that_stores_its_own_epoch_resumes_from_any_step(in_process, pipeline):
     def run(loader, first_epoch):
         for epoch in range(first_epoch, 2):

@@ -1,5 +1,6 @@
 """What can be known of a pipeline's epochs before any record is read."""
 
+from towerfeed_protos.ordering.mix_schedule import schedule
 from towerfeed_protos.pipeline import tree
 from towerfeed_protos.pipeline.traits import group_records, is_one_for_one
 from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Position
@@ -51,10 +52,22 @@ def is_at_start(pipeline: Pipeline, position: Position, pass_shift: int) -> bool
     """Returns whether a position lies before the first record of its epoch's source."""
     if position.taken or position.examples or position.records:
         return False
-    lead = pipeline.lead
-    fresh = start_of(pipeline, position.epoch).cursors[lead]
-    fresh.turn += pass_shift
-    return bool(position.parts) or position.cursors[lead : lead + 1] == [fresh]
+    if position.parts:
+        return True
+    turns = [cursor.turn - pass_shift for cursor in position.cursors[pipeline.lead : pipeline.lead + 1]]
+    return turns == [first_pass(pipeline, position.epoch)] and is_between_passes(pipeline, position)
+
+
+def is_between_passes(pipeline: Pipeline, position: Position) -> bool:
+    """Returns whether no example of the epoch source's current pass lies before a position.
+
+    In a mix, a pass begins just after the last record of the pass before, or at phase 0 if the mix starts afresh. The
+    other components' examples from there on belong to it.
+    """
+    lead = position.cursors[pipeline.lead]
+    if lead.window or lead.record or any(cursor.example for cursor in position.cursors):
+        return False
+    return not position.phase or bool(schedule(tuple(pipeline.weights)).count(pipeline.lead, position.phase - 1, 1))
 
 
 def start_of(pipeline: Pipeline, epoch: int) -> Position:

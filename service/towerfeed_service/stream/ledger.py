@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from towerfeed_protos.elements.structure import describe_difference
 from towerfeed_protos.errors import DataError, Error, PipelineError, StateError, from_failure
 from towerfeed_protos.pipeline import tree
-from towerfeed_protos.pipeline.epochs import counts_examples
+from towerfeed_protos.pipeline.epochs import counts_examples, is_between_passes
 from towerfeed_protos.v1.coordinator_pb2 import ChunkResult
 from towerfeed_protos.v1.pipeline_pb2 import Pipeline, Position
 from towerfeed_protos.v1.rows_pb2 import ElementSpec
@@ -79,8 +79,7 @@ class Ledger:
         self._following: Position | None = None  # the next epoch's start, once all of this epoch is entered
         self._error: Error | None = None  # what follows the ready examples
         self._first_example = sum(cursor.example for cursor in start.cursors)  # of the next record to be entered
-        # In a mix, other components may have given an example before the epoch source's first record.
-        self._pass_has_examples = bool(cursor.window or cursor.record or self._first_example or start.phase)
+        self._pass_has_examples = not is_between_passes(pipeline, self._start)
         looks_fresh = not self._pass_has_examples and cursor.turn == planner.first_pass(start.epoch)
         self.at_epoch_start = not start.examples if self._counts_examples else looks_fresh
         self._examples = start.examples  # consumed in this epoch

@@ -46,7 +46,6 @@ class Mix:
     ) -> None:
         self.is_busy = False
         self._parts, self._lead = parts, pipeline.lead if pipeline.shares else 0
-        self._is_alone = not pipeline.shares
         self._rows_max = pipeline.epoch_rows or tree.ENDLESS
         if start.examples + start.taken >= self._rows_max:
             raise StateError("The state lies past the end of the pipeline's take(): it was altered.")
@@ -67,8 +66,7 @@ class Mix:
 
     @property
     def at_epoch_start(self) -> bool:
-        # A lone part may mix records, and then its cursors need not show where an epoch starts.
-        return not self._examples and (self._is_alone or self._parts[self._lead].at_epoch_start)
+        return not self._examples and self._parts[self._lead].at_epoch_start
 
     def want(self, n: int) -> int:
         room = self._rows_max - self._examples

@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,3 +119,29 @@ def test_steps_equal_the_oracles_from_the_start_and_from_any_state(data, records
         ledger = Ledger(pipeline, planner, start, itertools.count(1))
         batcher = Batcher(ledger, pipeline, start, len(epochs))
         assert run(ledger, batcher, epochs, records, random) == (steps[done:], fails)
+
+
+def mix_steps(start, weights, lead, epochs_with_examples, passes):
+    """The positions after each step of a mix by records, and its error. From some epoch on, all is filtered out."""
+    parts = [Pipeline(source=Source()) for _ in weights]
+    pipeline = Pipeline(batch_size=1, weights=weights, lead=lead, extent=Extent(passes=passes), parts=parts)
+    planner = Planner(pipeline, [OneWindow(2) for _ in weights], start, 4)
+    ledger = Ledger(pipeline, planner, start, itertools.count(1))
+    batcher, positions = Batcher(ledger, pipeline, start, 4), []
+    while not batcher.finished and not batcher.error:
+        for chunk in ledger.plan(3, 1):
+            count = chunk.record_range.epoch < epochs_with_examples
+            ledger.record(chunk, ChunkResult(counts=[int(count)] * chunk.records))
+        while step := batcher.cut():
+            positions.append(step.after)
+    return positions, str(batcher.error)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+@pytest.mark.parametrize(("weights", "lead"), [([1, 1], 0), ([1, 3], 0), ([2, 3, 5], 1), ([5, 1], 1)])
+def test_a_resumed_mix_reports_an_empty_epoch_as_an_unbroken_run_does(weights, lead, epochs, passes):
+    positions, error = mix_steps(Position(), weights, lead, epochs, passes)
+    assert f"poch {epochs} has no examples" in error
+    for done, position in enumerate(positions, 1):
+        assert mix_steps(position, weights, lead, epochs, passes) == (positions[done:], error)
