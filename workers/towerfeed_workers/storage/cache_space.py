@@ -17,7 +17,7 @@ _OURS = re.compile(ENTRY.pattern + r"(\.\w+\.part|\.lock)?")  # nothing else in 
 _USAGE_FILE = "towerfeed.usage"
 _USAGE = struct.Struct("<qq")  # the bytes in the folder, and how many more may be written before the next sweep
 _LOCK_WAIT_S = 20
-_LOCK_POLL_S = 0.0005
+_PAUSE_MIN_S, _PAUSE_MAX_S = 0.00001, 0.001  # between tries for the lock, which is mostly held for microseconds
 # A sweep lists the whole folder, so each one makes room for this part of the budget in advance.
 _SWEEPS_PER_BUDGET = 64
 
@@ -88,6 +88,7 @@ class CacheSpace:
 
     def _lock_usage_file(self) -> int:
         path, deadline = self._folder / _USAGE_FILE, time.monotonic() + _LOCK_WAIT_S
+        pause_s = _PAUSE_MIN_S
         while True:
             if not os.path.isdir(self._folder):
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -100,7 +101,8 @@ class CacheSpace:
                 # The holder is frozen. The others go on with a new file, which costs one sweep.
                 path.unlink(missing_ok=True)
                 deadline = time.monotonic() + _LOCK_WAIT_S
-            time.sleep(_LOCK_POLL_S)
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, _PAUSE_MAX_S)
 
     def _sweep(self, size_bytes: int, unused_since_ns: float) -> tuple[int, int]:
         """Evicts until `size_bytes` fit the budget and the disk. Returns the bytes in use, and the room for more."""
