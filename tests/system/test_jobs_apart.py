@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -57,6 +58,16 @@ def test_a_preloaded_library_is_there_before_any_job_asks(service):
         return any("libarrow" in path for server in servers for path in processes.mapped_files(server))
 
     assert streams.until(lambda: all(map(has_arrow, workers(service))))
+
+
+def collects_garbage(_):
+    import pyarrow  # noqa: F401
+
+    return gc.isenabled()
+
+
+def test_a_job_collects_garbage_although_its_library_was_imported_without(service):
+    assert set(streams.values(service.feed(towerfeed.range(8).map(collects_garbage, numpy=True).batch(4)))) == {True}
 
 
 def meddle(number):

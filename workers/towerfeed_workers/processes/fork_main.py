@@ -28,6 +28,7 @@ def serve(descriptor: int) -> None:
     """Answers requests until the worker hangs up, and then kills every child."""
     linux.set_name("towerfeed-fork")
     gc.freeze()  # otherwise each child's collector would touch, and so copy, every page of the libraries' objects
+    gc.enable()
     children: set[int] = set()  # each keeps its pid until it is reaped here, so a kill cannot hit a stranger
     with socket.socket(fileno=descriptor) as worker, contextlib.suppress(ConnectionError):
         worker.send(b"ready")
@@ -63,6 +64,7 @@ def _become(program: Callable[..., None], *arguments: object) -> NoReturn:
 
 
 def _serve_with(library: str, descriptor: int) -> None:
+    gc.disable()  # an import leaves little garbage, and looking for it takes up to a tenth of the time
     importlib.import_module(library)
     sys.stdout.flush()  # or each child would print it again
     if threading.active_count() == 1:  # a fork would leave a thread's locks held for ever
