@@ -3,7 +3,6 @@
 A saved tokenizer.json can turn sampling and padding on unnoticed. Transformers sets the padding anew in each call.
 """
 
-import pickle
 from typing import Any
 
 SAMPLING = "a tokeniser's subword dropout or sampling"
@@ -33,16 +32,19 @@ def switches(value: object) -> dict[str, Any]:
     return {name: setting for name in names if (setting := getattr(_owner(value, name), name, None))}
 
 
-def reduce(value: object) -> Any:
+def reduce(value: Any) -> Any:
     """Returns how to pickle a tokeniser with its `switches`, most of which its own pickle loses, or NotImplemented."""
-    return (_restored, (pickle.dumps(value), settings)) if (settings := switches(value)) else NotImplemented
+    if not (settings := switches(value)):
+        return NotImplemented
+    make, arguments, state = value.__reduce_ex__(2)[:3]
+    return make, arguments, (state, settings), None, None, _restore
 
 
-def _restored(pickled: bytes, settings: dict[str, Any]) -> Any:
-    tokeniser = pickle.loads(pickled)
+def _restore(tokeniser: Any, stored: tuple[object, dict[str, Any]]) -> None:
+    state, settings = stored
+    tokeniser.__setstate__(state)
     for name, value in settings.items():
         setattr(_owner(tokeniser, name), name, value)
-    return tokeniser
 
 
 def _owner(tokeniser: object, setting: str) -> object:
