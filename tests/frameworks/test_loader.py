@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import itertools
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -168,6 +169,40 @@ def test_set_epoch_rewinds_a_mix_whose_epoch_source_has_given_nothing_yet(in_pro
             next(iter(loader))
             loader.set_epoch(epoch)
             assert lists(loader) == expected[epoch]
+
+
+def rare_epoch_source(weights):
+    sources = {"rare": towerfeed.range(2), "common": towerfeed.range(100)}
+    return towerfeed.mix(sources, weights, epoch="rare", by="records").batch(1)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_set_epoch_rewinds_a_mix_from_any_place_in_its_schedule(in_process, is_loaded):
+    pipeline = rare_epoch_source([1, 9])
+    expected = epochs_of(in_process, pipeline, 2)[1]
+    for steps in range(1, 12):
+        with Loader(in_process, pipeline) as first, Loader(in_process, pipeline) as second:
+            lists(first)
+            second.load_state_dict(first.state_dict())
+            loader = second if is_loaded else first
+            assert len(list(itertools.islice(loader, steps))) == steps
+            loader.set_epoch(1)
+            assert lists(loader) == expected
+
+
+def test_a_loop_that_stores_its_own_epoch_resumes_at_an_epochs_end_with_other_weights(in_process):
+    with Loader(in_process, rare_epoch_source([1, 1])) as loader:
+        lists(loader)
+        saved = loader.state_dict()
+    changed = rare_epoch_source([1, 9])
+    with in_process.feed(changed, resume=saved["state"], epochs=2, allow_changes=True) as feed:
+        expected = [batch.data.tolist() for batch in feed]
+    with Loader(in_process, changed, allow_changes=True) as loader:
+        loader.load_state_dict(saved)
+        loader.set_epoch(0)
+        assert lists(loader) == []
+        loader.set_epoch(1)
+        assert lists(loader) == expected
 
 
 def test_a_loop_that_stores_its_own_epoch_resumes_from_any_step(in_process, pipeline):

@@ -51,7 +51,7 @@ class Cursor:
         self._launch: launchers.Launch | None = None  # as it was when the feed was opened
         self._batches: DevicePrefetch | None = None
         self._plan: Plan | None = None
-        self._epoch_start: State = None  # the latest one that was read past
+        self._epoch_start: State = None  # the latest one that was read past or loaded
         self._closed = False
 
     @property
@@ -97,12 +97,18 @@ class Cursor:
                 self._epoch_start = batch.state
         return batch
 
+    def remember_if_epoch_start(self) -> None:
+        """Lets `move_to_epoch` come back to a loaded state that stands at the start of its epoch."""
+        if self.state and self.is_at_epoch_start:
+            self._epoch_start = self.state
+
     def move_to_epoch(self, epoch: int) -> None:
         """Moves to the start of an epoch. Every rank must do the same."""
-        if epoch == self.epoch and self.is_at_epoch_start:
-            return
+        # A known start comes first, since a mix looks as if it were at one until its epoch source gives a record.
         if epoch in (0, _epoch_of(self._epoch_start)):
             self.state = self._epoch_start if epoch else None
+        elif epoch == self.epoch and self.is_at_epoch_start:
+            return
         elif not self.spec.weights:
             plan = plan_of(self._current_feed())
             # Where the epochs' lengths are not known, the steps are numbered on from here.

@@ -93,6 +93,7 @@ class Place:
             fingerprint, position = _state.from_dict(state)
             self._start = _state.StateWriter(fingerprint, self.cursor.spec)(position)
         self.start_over()
+        self.cursor.remember_if_epoch_start()
         self._is_just_loaded, self.is_fresh, self.has_finished_epoch = True, False, False
 
     def set_epoch(self, epoch: int) -> None:

@@ -52,17 +52,17 @@ def is_at_start(pipeline: Pipeline, position: Position, pass_shift: int) -> bool
     """Returns whether a position lies before the first record of its epoch's source."""
     if position.taken or position.examples or position.records:
         return False
-    if position.parts:
-        return True
-    turns = [cursor.turn - pass_shift for cursor in position.cursors[pipeline.lead : pipeline.lead + 1]]
-    return turns == [first_pass(pipeline, position.epoch)] and is_between_passes(pipeline, position)
+    lead = pipeline.lead
+    fresh = start_of(pipeline, position.epoch).cursors[lead]
+    fresh.turn += pass_shift
+    return bool(position.parts) or position.cursors[lead : lead + 1] == [fresh]
 
 
 def is_between_passes(pipeline: Pipeline, position: Position) -> bool:
     """Returns whether no example of the epoch source's current pass lies before a position.
 
-    In a mix, a pass begins just after the last record of the pass before, or at phase 0 if the mix starts afresh. The
-    other components' examples from there on belong to it.
+    In a mix, the other components' examples count too. A pass begins just after the last record of the pass before, or
+    at phase 0 if the mix starts afresh. The position must come from a mix with this pipeline's weights.
     """
     lead = position.cursors[pipeline.lead]
     if lead.window or lead.record or any(cursor.example for cursor in position.cursors):
