@@ -28,7 +28,7 @@ def serve(descriptor: int) -> None:
     """Answers requests until the worker hangs up, and then kills every child."""
     linux.set_name("towerfeed-fork")
     gc.freeze()  # otherwise each child's collector would touch, and so copy, every page of the libraries' objects
-    gc.enable()
+    gc.enable()  # `_serve_with` has turned it off
     children: set[int] = set()  # each keeps its pid until it is reaped here, so a kill cannot hit a stranger
     with socket.socket(fileno=descriptor) as worker, contextlib.suppress(ConnectionError):
         worker.send(b"ready")
